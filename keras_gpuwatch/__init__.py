@@ -1,0 +1,55 @@
+"""Keras callbacks that say whether the GPU is used, why it idles, and what to change."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from keras_gpuwatch.errors import GPUNotUsedError, GPUWatchWarning
+
+if TYPE_CHECKING:
+    from keras_gpuwatch.callbacks import (
+        GPUPlacementCallback,
+        GPUWatch,
+        InputBottleneckCallback,
+        UtilizationCallback,
+    )
+    from keras_gpuwatch.records import Finding
+    from keras_gpuwatch.report import Report, load_report
+    from keras_gpuwatch.trials import what_if
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Finding",
+    "GPUNotUsedError",
+    "GPUPlacementCallback",
+    "GPUWatch",
+    "GPUWatchWarning",
+    "InputBottleneckCallback",
+    "Report",
+    "UtilizationCallback",
+    "load_report",
+    "what_if",
+]
+
+# Importing Keras fixes its backend and needs one installed. Saved reports and the command must
+# work without either, so each name is imported on first use.
+_HOMES = {
+    "Finding": "records",
+    "GPUPlacementCallback": "callbacks",
+    "GPUWatch": "callbacks",
+    "InputBottleneckCallback": "callbacks",
+    "Report": "report",
+    "UtilizationCallback": "callbacks",
+    "load_report": "report",
+    "what_if": "trials",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
