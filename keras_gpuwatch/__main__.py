@@ -1,0 +1,5 @@
+import sys
+
+from keras_gpuwatch.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""All that touches Keras's internals, a framework, NVML or the host."""

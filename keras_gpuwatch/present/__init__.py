@@ -1,0 +1,1 @@
+"""Text, plots and HTML: the only code that prints."""

@@ -1,0 +1,330 @@
+"""What is recorded of one `fit`: frozen dataclasses of plain values.
+
+These are also the saved format (docs/reports.md), so a new field needs a default, and a renamed
+or removed one needs a migration. Unknown is None here and becomes NaN in History and DataFrames.
+Times are seconds since training began.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Table = dict[str, list[float | None]]
+
+CODES = (
+    "not-on-gpu",
+    "input-bound",
+    "repeated-data",
+    "small-batch",
+    "eager-mode",
+    "recompiling",
+    "rnn-not-cudnn",
+    "precision",
+    "determinism",
+    "slow-callback",
+    "slow-validation",
+    "slowing-down",
+    "memory-growth",
+    "stalled",
+    "throttled",
+    "shared-gpu",
+    "idle-gpu",
+    "straggler",
+    "known-issue",
+    "unexplained",
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One measured cause and the change to make.
+
+    Attributes:
+        code: Which rule found it, such as `"input-bound"`.
+        severity: `"warning"`, or `"info"` for what may be meant.
+        message: What was measured.
+        advice: The change, as code where it can be.
+        evidence: The figures behind it, as plain values.
+        speedup: Estimated factor on wall time, or None.
+        changes_training: Whether following it can change what the model learns.
+    """
+
+    code: str
+    severity: Literal["info", "warning"]
+    message: str
+    advice: str
+    evidence: dict[str, Any] = field(default_factory=dict)
+    speedup: float | None = None
+    changes_training: bool = False
+
+    def __str__(self) -> str:
+        gain = f"up to {self.speedup:.1f}x faster. " if self.speedup else ""
+        cost = "This can change what the model learns." if self.changes_training else "Training stays the same."
+        message = self.message.replace("\n", "\n  ")
+        advice = self.advice.replace("\n", "\n           ")
+        expect = f"\n  Expect:  {gain}{cost}" if gain or self.changes_training else ""
+        return f"{self.code}: {message}\n  Change:  {advice}{expect}"
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device as the framework sees it."""
+
+    kind: str  # "CPU", "GPU" or "TPU"
+    index: int = 0  # the framework's own number for it
+    name: str = ""
+    vendor: str = ""  # "NVIDIA", "AMD", "Apple" or "Intel", for a GPU
+    cuda_ordinal: int | None = None
+    compute_capability: float | None = None
+
+    @property
+    def tensor_cores(self) -> bool:
+        # The GTX 16 series is capability 7.5 but has none.
+        return (self.compute_capability or 0) >= 7 and "GTX 16" not in self.name
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the weights are and where the steps run."""
+
+    on_gpu: float | None = None  # share of weight bytes; None until the model is built
+    devices: tuple[Device, ...] = ()  # those that hold weights
+    cpu_layers: tuple[str, ...] = ()  # layers on the CPU while others are on a GPU
+    step_kind: str | None = None  # from the device scope, then from the first step's result
+    visible_gpus: int = 0
+    replicas: int = 1  # how many ways a batch is split, over all processes
+    why_not: tuple[str, str] | None = None  # reason and fix, when no GPU is visible
+
+    @property
+    def gpus(self) -> tuple[Device, ...]:
+        return tuple(device for device in self.devices if device.kind == "GPU")
+
+    @property
+    def kind(self) -> str:
+        """What does the training, for use in sentences."""
+        if self.step_kind == "CPU" or self.on_gpu == 0:
+            return "TPU" if self.step_kind == "TPU" else "CPU"
+        return "GPU" if self.on_gpu else self.step_kind or "device"
+
+
+@dataclass(frozen=True)
+class Environment:
+    backend: str = ""
+    backend_version: str = ""
+    keras_version: str = ""
+    python_version: str = ""
+    library_version: str = ""
+    system: str = ""  # "Linux", "Windows", "WSL" or "Darwin"
+    host: str = ""
+    cores: float = 1  # usable ones, after affinity and cgroup limits
+    free_memory_mb: float | None = None
+    rank: int = 0
+    world_size: int = 1
+    job: str = ""  # the same on every rank of one job
+
+    @property
+    def keras_2(self) -> bool:
+        return self.keras_version.startswith("2.")
+
+
+@dataclass(frozen=True)
+class SlowRnn:
+    """An LSTM or GRU that an argument keeps off cuDNN."""
+
+    layer: str
+    found: str  # such as "recurrent_dropout=0.2"
+    needed: str
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    name: str = ""
+    parameters: int = 0
+    weight_tensors: int = 0
+    # Per sample, forward and backward. None where a layer's shape is not known.
+    flops: float | None = None
+    activations: float | None = None
+    time_steps: int = 0  # sequential steps of all recurrent layers together
+    compute_dtypes: tuple[str, ...] = ()
+    eager: str = ""  # the setting that turned compilation off, if any
+    jit_compile: bool = False
+    steps_per_execution: int = 1
+    deterministic: bool = False
+    slow_rnns: tuple[SlowRnn, ...] = ()
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One transformation of a tf.data pipeline."""
+
+    kind: str  # "map", "shuffle", "batch", "generator", "tfrecord", ...
+    function: str = ""
+    parallel: int = 0  # calls at a time as the user set it: 0 unset, -1 AUTOTUNE
+    size: int | None = None  # buffer or batch size
+    python: bool = False
+    random: bool = False
+    reads_files: bool = False
+    # Measured by tf.data itself, and only while the input is the bottleneck.
+    seconds_per_batch: float | None = None
+    calls_per_batch: float | None = None
+    ran_parallel: int | None = None
+
+
+@dataclass(frozen=True)
+class InputFacts:
+    kind: str = "unknown"  # "arrays", "tf.data", "PyDataset", "generator" or "DataLoader"
+    name: str = ""  # the user's class or function
+    batches: int | None = None  # in one pass over the data
+    steps_per_epoch: int | None = None  # only if the user passed it
+    workers: int = 0
+    processes: bool = False  # whether the workers are processes
+    persistent_workers: bool = False
+    on_disk: bool = False  # memory-mapped or HDF5 arrays
+    float64: bool = False
+    stages: tuple[Stage, ...] = ()  # source first
+    prefetched: bool = False  # by the user, by Keras or by tf.data itself
+    size_mb: float | None = None  # of one pass, as batches
+
+
+@dataclass(frozen=True)
+class InputProfile:
+    """What the host was doing while the device waited."""
+
+    place: str = ""  # "function (file:line)" where the user's loader spent most time
+    place_share: float | None = None
+    gil_share: float | None = None  # how often Python's lock was held when asked for
+    busy_cores: float | None = None
+
+
+@dataclass(frozen=True)
+class GpuTotals:
+    """One card's readings over training time: for each metric, value x seconds and seconds."""
+
+    sums: dict[str, float] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    def mean(self, metric: str) -> float | None:
+        seconds = self.seconds.get(metric, 0)
+        return self.sums[metric] / seconds if seconds > 1e-9 else None
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Running totals at one moment. Any stretch of the run is the difference of two."""
+
+    wall: float = 0
+    epochs: int = 0
+    compilations: int = 0
+    validations: int = 0
+    validation_batches: int = 0
+    # The steady steps, which leave out every step that compiled.
+    batches: int = 0
+    samples: float = 0
+    step: float = 0
+    wait: float = 0
+    first_batch_wait: float = 0  # the part of `wait` that came at the start of an epoch
+    fetch: float = 0  # host time in the input, whether or not the device waited
+    batch_callbacks: float = 0  # the part of `callbacks` spent between steady steps
+    # The rest of the wall time.
+    warm_up: float = 0  # the first step
+    recompile: float = 0
+    cold_wait: float = 0  # input wait in steps that compiled
+    validation: float = 0
+    first_validation: float = 0  # the part of `validation` that includes compiling it
+    pause: float = 0
+    callbacks: dict[str, float] = field(default_factory=dict)
+    epoch_callbacks: dict[str, float] = field(default_factory=dict)  # the part spent at epoch ends
+    gpus: tuple[GpuTotals, ...] = ()
+    # Levels at that moment, not totals.
+    host_mb: float | None = None
+    allocator_mb: float | None = None
+
+    @property
+    def training(self) -> float:
+        """Seconds from batch to batch: no compilation, validation or pause between epochs."""
+        return self.step + self.wait + self.batch_callbacks
+
+
+@dataclass(frozen=True, slots=True)
+class Epoch:
+    epoch: int
+    start_s: float
+    end_s: float
+    batches: int
+    validation_start_s: float | None = None
+    validation_s: float = 0
+    on_gpu: float | None = None
+    input_wait_pct: float | None = None
+    step_ms: float | None = None
+    samples_per_sec: float | None = None
+    gpu_util_pct: float | None = None
+    gpu_mem_mb: float | None = None
+    gpu_power_w: float | None = None
+    gpu_energy_j: float | None = None
+    gpu_sm_pct: float | None = None
+    gpu_tensor_pct: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """What NVML said of one card at one moment."""
+
+    time_s: float
+    gpu: int  # position in Run.cards
+    util_pct: float | None = None
+    nvml_used_mb: float | None = None
+    power_w: float | None = None
+    energy_j: float | None = None  # since the driver was loaded
+    temperature_c: float | None = None
+    sm_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    throttle_reasons: float | None = None  # NVML's bit mask
+    sm_pct: float | None = None
+    tensor_pct: float | None = None
+    others_pct: float | None = None  # utilisation by other processes
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU as NVML knows it."""
+
+    uuid: str
+    name: str = ""
+    index: int | None = None  # NVML's and nvidia-smi's
+    memory_mb: float | None = None
+    driver: str = ""
+
+
+@dataclass(frozen=True)
+class Stall:
+    phase: str
+    seconds: float
+    place: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that the rules and the reports see."""
+
+    environment: Environment = Environment()
+    placement: Placement = Placement()
+    model: ModelFacts = ModelFacts()
+    input: InputFacts = InputFacts()
+    validation_input: InputFacts = InputFacts()
+    input_profile: InputProfile = InputProfile()
+    batch_size: int | None = None  # over all replicas
+    wait_measured: bool = True
+    marks: tuple[Totals, ...] = (Totals(),)  # about one a second, thinned; the last is the whole run
+    compiled_shapes: tuple[str, ...] = ()  # the latest few
+    last_compiled_batch: int = 0  # steady batches done by then
+    cards: tuple[Card, ...] = ()
+    stall: Stall | None = None
+    unknown: dict[str, str] = field(default_factory=dict)  # figure -> why it was not measured
+    status: Literal["running", "finished", "interrupted"] = "running"
+    findings: tuple[Finding, ...] = ()
+    epochs: tuple[Epoch, ...] = ()
+    steps: Table = field(default_factory=dict)
+    readings: tuple[Reading, ...] = ()
+
+    @property
+    def totals(self) -> Totals:
+        return self.marks[-1]
