@@ -1,0 +1,50 @@
+"""From facts to the reasons why the GPU cannot be used. A rule whose facts are unknown abstains."""
+
+from keras_gpuwatch.doctor import framework_rules, machine_rules
+from keras_gpuwatch.doctor.facts import Blocker, Facts
+
+_NVIDIA_RULES = (
+    framework_rules.native_windows,
+    machine_rules.no_gpu_or_driver,
+    machine_rules.cuda_start,
+    machine_rules.old_driver,
+    machine_rules.mig,
+    machine_rules.visible_devices,
+    framework_rules.framework_setting,
+    framework_rules.wrong_build,
+    framework_rules.cuda_libraries,
+    framework_rules.card_capability,
+    machine_rules.occupied,
+)
+
+
+def find_blockers(facts: Facts) -> list[Blocker]:
+    """Every blocker that the facts show, the one to fix first on top."""
+    if facts.framework.gpu_ms is not None:
+        # The GPU computed, so whatever else looks amiss is harmless.
+        found = [framework_rules.framework_setting(facts)]
+    elif facts.machine.system == "Darwin":
+        found = [framework_rules.mac(facts), framework_rules.framework_setting(facts)]
+    elif facts.build.target == "other":
+        found = [framework_rules.framework_setting(facts)]
+    else:
+        found = [rule(facts) for rule in _NVIDIA_RULES]
+    if not any(blocker and blocker.code.startswith("library-") for blocker in found):
+        found.append(framework_rules.import_failure(facts))
+    return [blocker for blocker in found if blocker]
+
+
+def unexplained(facts: Facts) -> Blocker:
+    attempt, backend = facts.framework, facts.build.backend
+    symptom = f"{backend} lists no GPU."
+    if attempt.error:
+        doing = "listing its GPUs" if attempt.stage == "list" else "starting the GPU or computing on it"
+        symptom = f"{backend} failed while {doing}: {attempt.error}"
+    if attempt.log:
+        symptom += f" It logged: {attempt.log[-1]}"
+    return Blocker(
+        "unknown",
+        "The cause is unknown: the checks of hardware, driver, environment, build and libraries found "
+        f"none. {symptom}",
+        f"None is known. Put this whole output in a bug report to {backend}.",
+    )

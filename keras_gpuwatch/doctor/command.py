@@ -1,0 +1,58 @@
+"""`keras-gpuwatch doctor`."""
+
+import argparse
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from keras_gpuwatch.doctor import probe
+from keras_gpuwatch.doctor.blockers import find_blockers, unexplained
+from keras_gpuwatch.doctor.facts import BACKENDS, Attempt, Facts
+from keras_gpuwatch.doctor.fixes import mended_library_path
+from keras_gpuwatch.doctor.gather import gather
+from keras_gpuwatch.doctor.installed import configured_backend
+from keras_gpuwatch.doctor.machine_rules import occupied_card
+from keras_gpuwatch.present import checklist
+
+NVML_LIMIT_S = 5.0  # Without persistence mode, NVML takes seconds to start.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend", choices=BACKENDS, help="the backend to check (default: the one Keras would use)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Exit status 0 if the backend can train on a GPU, 1 if not, 2 for a bad call."""
+    configured = configured_backend()
+    backend = args.backend or configured
+    if backend not in BACKENDS:
+        choices = ", ".join(BACKENDS)
+        print(
+            f"Keras is set to the backend {backend!r}. Pass --backend with one of: {choices}.",
+            file=sys.stderr,
+        )
+        return 2
+    facts = replace(examine(backend), keras_is_set_to=None if backend == configured else configured)
+    blockers = find_blockers(facts)
+    if not blockers and facts.framework.gpu_ms is None:
+        blockers = [unexplained(facts)]
+    print((checklist.as_json if args.json else checklist.as_text)(facts, blockers))
+    return 1 if blockers else 0
+
+
+def examine(backend: str) -> Facts:
+    facts = gather(backend, NVML_LIMIT_S)
+    # Starting on a full card could take the last of its memory from whoever is training there.
+    use_gpu = occupied_card(facts.nvml) is None
+    with ThreadPoolExecutor(1) as pool:
+        driver = pool.submit(probe.attempt, "driver")
+        framework = probe.attempt(backend, use_gpu=use_gpu) if facts.build.version else Attempt()
+    facts = replace(facts, driver=driver.result(), framework=framework)
+    if use_gpu and framework.gpu_ms is None and facts.cuda_status == 0 and facts.build.target == "cuda":
+        library_path = mended_library_path(facts)
+        if library_path is not None:
+            return replace(facts, retry=probe.attempt(backend, library_path=library_path))
+    return facts

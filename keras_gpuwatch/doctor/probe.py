@@ -1,0 +1,196 @@
+"""Starts CUDA or a framework in a process of its own, where a crash or a hang is just one more fact."""
+
+import ctypes
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from keras_gpuwatch.doctor.facts import DRIVER_LIBRARY, Attempt
+from keras_gpuwatch.doctor.installed import loaded_libraries, read_text
+
+# TensorFlow without compiled bytecode can take 30 s to import, and that is not a hang. So the short
+# limit is on time without any use of the CPU.
+IDLE_LIMIT_S = 8.0
+TOTAL_LIMIT_S = 90.0
+MATRIX_SIZE = 1024
+
+_SETTINGS = {
+    # Someone may be training on this GPU, so take only the memory that the product needs.
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    # TensorFlow before 2.22 gives the loader's error only at this level.
+    "TF_CPP_VMODULE": "dso_loader=1",
+    "TF_CPP_MIN_LOG_LEVEL": "0",
+}
+# The parent's sys.path, so that a torch.py in the working directory is found by both or by neither.
+_CHILD = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import _main; _main(*sys.argv[1:4])"
+# The rest of a framework's log is noise that misleads, such as "Could not find cuda drivers".
+_TELLING_LINE = re.compile(
+    r"(?<=dlerror: )lib(?:cu|nvJit)[^;\n]*|(?<=dlerror: )/[^;\n]*|(?<=^RuntimeError: ).*", re.M
+)
+
+
+def attempt(subject: str, *, use_gpu: bool = True, library_path: str | None = None) -> Attempt:
+    """Try `subject`, a backend or "driver", and report how far it got."""
+    environment = {**os.environ, **_SETTINGS}
+    if library_path is not None:
+        environment["LD_LIBRARY_PATH"] = library_path
+    # Files, not pipes: a pipe stays open for as long as any stuck descendant lives.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        answers, log = Path(folder, "answers"), Path(folder, "log")
+        last_stage = "product" if use_gpu else "import"
+        command = [sys.executable, "-c", _CHILD, subject, last_stage, str(answers), *sys.path]
+        with log.open("wb") as output:
+            child = psutil.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+            ending = _wait(child)
+        fields: dict[str, Any] = {"stage": "import"}
+        for line in read_text(answers).split("\n")[:-1]:
+            fields.update(json.loads(line))
+        messages = read_text(log)
+    if fields["stage"] != "done" and "error" not in fields:
+        fields["error"] = ending
+    return Attempt(**fields, log=list(dict.fromkeys(_TELLING_LINE.findall(messages))))
+
+
+def _wait(child: psutil.Popen) -> str:
+    started = last_busy = time.monotonic()
+    used = 0.0
+    try:
+        while child.poll() is None:
+            time.sleep(0.05)
+            now = time.monotonic()
+            with suppress(psutil.Error):
+                # A stuck process whose timer threads still wake creeps up by a tick now and then.
+                if (total := sum(child.cpu_times()[:2])) > used + 0.05:
+                    used, last_busy = total, now
+            if now - last_busy > IDLE_LIMIT_S or now - started > TOTAL_LIMIT_S:
+                return f"no answer after {now - started:.0f} s"
+    finally:
+        with suppress(psutil.Error):
+            for process in [*child.children(recursive=True), child]:
+                process.kill()
+            child.wait(1)
+    if child.returncode < 0:
+        return f"crashed with signal {-child.returncode} ({signal.strsignal(-child.returncode)})"
+    return f"exited with status {child.returncode}"
+
+
+# The rest runs in the child. Each generator yields fields of an Attempt as it learns them.
+
+Steps = Iterator[Mapping[str, Any]]
+
+
+def _main(subject: str, last_stage: str, answers: str) -> None:
+    steps = {"driver": _driver, "tensorflow": _tensorflow, "jax": _jax, "torch": _torch}[subject]()
+    with open(answers, "w") as file:
+
+        def tell(fields: Mapping[str, Any]) -> None:
+            print(json.dumps({**fields, "loaded": loaded_libraries()}), file=file, flush=True)
+
+        try:
+            for fields in steps:
+                if last_stage == "import":
+                    break
+                tell(fields)
+            tell({"stage": "done"})
+        except Exception as error:
+            tell({"error": _summarise(error)})
+    os._exit(0)  # A framework's own shutdown can take seconds, or hang.
+
+
+def _summarise(error: BaseException) -> str:
+    # TensorFlow wraps a failed import in a page of advice; the first error is the one that says why.
+    while isinstance(error, ImportError) and isinstance(error.__context__, ImportError):
+        error = error.__context__
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+def _driver() -> Steps:
+    cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else DRIVER_LIBRARY)
+    version = ctypes.c_int()
+    cuda.cuDriverGetVersion(ctypes.byref(version))
+    yield {"stage": "list", "cuda_version": version.value or None}
+    yield {"cuda_status": cuda.cuInit(0)}
+
+
+def _tensorflow() -> Steps:
+    tf = import_module("tensorflow")
+    yield {"stage": "list"}
+    gpus = tf.config.list_physical_devices("GPU")
+    details = map(tf.config.experimental.get_device_details, gpus)
+    yield {"stage": "product", "gpus": [detail.get("device_name", "GPU") for detail in details]}
+    tf.config.set_visible_devices(gpus[:1], "GPU")
+    tf.config.set_soft_device_placement(False)  # Or a failure on the GPU would be retried on the CPU.
+
+    def square(matrix: Any, device: str) -> Any:
+        with tf.device(device):
+            return tf.matmul(matrix, matrix).numpy()
+
+    yield from _product(square, "CPU:0", "GPU:0" if gpus else None)
+
+
+def _jax() -> Steps:
+    jax, numpy = import_module("jax"), import_module("numpy")
+    yield {"stage": "list"}
+    gpus = [device for device in jax.local_devices() if device.platform not in ("cpu", "tpu")]
+    yield {"stage": "product", "gpus": [device.device_kind for device in gpus]}
+
+    def square(matrix: Any, device: Any) -> Any:
+        placed = jax.device_put(matrix, device)
+        return numpy.asarray(placed @ placed)
+
+    cpu = None
+    with suppress(RuntimeError):  # JAX_PLATFORMS=cuda leaves no CPU device.
+        cpu = jax.devices("cpu")[0]
+    yield from _product(square, cpu, gpus[0] if gpus else None)
+
+
+def _torch() -> Steps:
+    torch = import_module("torch")
+    yield {"stage": "list"}
+    # The order in which Keras chooses.
+    kinds = {"mps": torch.backends.mps, "cuda": torch.cuda, "xpu": getattr(torch, "xpu", None)}
+    kind = next((name for name, module in kinds.items() if module and module.is_available()), None)
+    gpus = [kind] if kind else []
+    if kind == "cuda":
+        gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+        yield {"capabilities": list(map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))))}
+    yield {"stage": "product", "gpus": gpus}
+    if not gpus and torch.version.cuda:
+        torch.cuda.init()  # Raises the reason that is_available() swallowed.
+
+    def square(matrix: Any, device: str) -> Any:
+        # Multiplying by 1 runs one of the wheel's own kernels. cuBLAS works on cards that they do not.
+        placed = torch.from_numpy(matrix).to(device) * 1
+        return (placed @ placed).cpu().numpy()
+
+    chosen = os.environ.get("KERAS_TORCH_DEVICE", "cpu")
+    yield from _product(square, "cpu", kind if chosen == "cpu" or not kind else chosen)
+
+
+def _product(square: Callable[[Any, Any], Any], cpu: Any, gpu: Any) -> Steps:
+    numpy = import_module("numpy")
+    matrix = numpy.random.default_rng(0).random((MATRIX_SIZE, MATRIX_SIZE), dtype="float32")
+    for field, device in (("cpu_ms", cpu), ("gpu_ms", gpu)):
+        if device is None:
+            continue
+        # The tolerance allows for TF32, which keeps 10 bits. This first run also warms the device up.
+        if not numpy.allclose(square(matrix, device)[0], matrix[0] @ matrix, rtol=1e-2):
+            raise ArithmeticError(f"the product on {device} differs from NumPy's")
+        started = time.perf_counter()
+        square(matrix, device)
+        yield {field: round((time.perf_counter() - started) * 1000, 2)}
