@@ -98,13 +98,17 @@ def start() -> None:
         pynvml.nvmlInit()
 
 
+def count() -> int:
+    return int(pynvml.nvmlDeviceGetCount())
+
+
 def uuid_at(index: int) -> str:
     return str(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
 
 
 def uuids() -> list[str]:
     """Every card that this process may open, in PCI order."""
-    return [found for index in range(pynvml.nvmlDeviceGetCount()) if (found := _optional(uuid_at, index))]
+    return [found for index in range(count()) if (found := _optional(uuid_at, index))]
 
 
 class Gpu:
@@ -296,10 +300,10 @@ def _survey_card(handle: Any) -> SurveyedCard:
 def _survey() -> Survey:
     try:
         start()
-        count = pynvml.nvmlDeviceGetCount()
+        indices = range(count())
     except Exception as error:
         return Survey(error_code=code_of(error), library_version=_optional(pynvml.nvmlSystemGetNVMLVersion))
-    handles = (_optional(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count))
+    handles = (_optional(pynvml.nvmlDeviceGetHandleByIndex, index) for index in indices)
     return Survey(
         driver_version=_optional(pynvml.nvmlSystemGetDriverVersion),
         library_version=_optional(pynvml.nvmlSystemGetNVMLVersion),
