@@ -1,0 +1,164 @@
+"""`what_if`: measure what each change to a training run is worth before making it."""
+
+import inspect
+import math
+import time
+import warnings
+from numbers import Real
+from typing import Any
+
+from keras_gpuwatch.errors import GPUWatchWarning
+from keras_gpuwatch.present import trials as present
+from keras_gpuwatch.trials import inputs, tf_data
+from keras_gpuwatch.trials.bench import Bench, describe
+from keras_gpuwatch.trials.framework import Framework
+from keras_gpuwatch.trials.result import NAN, Trial, WhatIfResult, best, noise
+from keras_gpuwatch.trials.search import run_trials
+from keras_gpuwatch.trials.state import is_a, untouched
+
+__all__ = ["what_if"]
+
+# Trials run their own epochs, with no validation and none of the user's callbacks.
+_NOT_FOR_TRIALS = ("epochs", "initial_epoch", "verbose", "callbacks", "validation_data", "validation_freq")
+_NOT_FOR_TRIALS += ("validation_steps", "validation_batch_size")  # type: ignore[assignment]
+# A dozen trials of three rounds, with their baselines and compilations, then fit in the budget.
+_BURSTS_IN_A_BUDGET = 240
+
+
+def what_if(
+    model: Any, x: Any, y: Any = None, *, budget_seconds: float = 60, **fit_arguments: Any
+) -> WhatIfResult:
+    """Run short, real trials of a compiled model and report what each change to its training is worth.
+
+    The model ends as it began, also after Ctrl-C. Only a generator is changed: it loses a few batches.
+
+    Example:
+        result = what_if(model, x, y, batch_size=32)
+        print(result)
+
+    Args:
+        model: A compiled Keras model.
+        x, y, **fit_arguments: What you pass to `model.fit`. `verbose=0` turns the progress off.
+        budget_seconds: How long the trials may take. A compilation or a step under way is finished.
+
+    Returns:
+        A result that prints as a table with advice. It has `trials` (a DataFrame), `notes` and `plot()`.
+    """
+    start = time.perf_counter()
+    keras = _check(model, x, budget_seconds, fit_arguments)
+    arguments = {name: value for name, value in fit_arguments.items() if name not in _NOT_FOR_TRIALS}
+    arguments = {"x": x, "y": y, "shuffle": True, **arguments}
+    if fit_arguments.get("validation_data") is not None:
+        arguments.pop("validation_split", None)  # `fit` ignores it too.
+    kind = inputs.kind_of(x)
+    if kind == "generator":
+        warnings.warn(
+            f"what_if will take up to {inputs.BATCHES_HELD} batches from your generator for good. "
+            "If they matter, make a new generator for fit.",
+            GPUWatchWarning,
+            stacklevel=2,
+        )
+    deadline = start + budget_seconds - min(1, budget_seconds / 10)  # Restoring takes up to a second.
+    burst_seconds = budget_seconds / _BURSTS_IN_A_BUDGET
+    with (
+        present.progress(deadline, silent=fit_arguments.get("verbose") == 0) as progress,
+        warnings.catch_warnings(),
+        untouched(model, tf_data.variables(x) if kind == "tf.data" else [x]) as start_afresh,
+    ):
+        warnings.simplefilter("ignore")  # They would be about our trials, not about the user's run.
+        progress("the input alone", None)
+        try:
+            source = inputs.survey(keras, arguments, budget_seconds / 40, start + budget_seconds / 4)
+        except Exception as error:
+            raise ValueError(f"what_if could not read the input: {describe(error)}") from error
+        bench = Bench(keras, model, source, burst_seconds, deadline, start_afresh, progress)
+        try:
+            try:
+                bench.measure_baseline()
+            except Exception as error:
+                raise ValueError(f"model.fit fails with these arguments: {describe(error)}") from error
+            run_trials(bench, any(map(_acts_on_batches, fit_arguments.get("callbacks") or ())))
+        finally:
+            bench.close()
+    return _result(bench)
+
+
+def _check(model: Any, x: Any, budget_seconds: Any, fit_arguments: dict[str, Any]) -> Framework:
+    package = next((name for name in ("tf_keras", "keras") if is_a(model, name + ".", "Model")), None)
+    if package is None:
+        raise TypeError(f"`model` must be a Keras model. Received: {type(model).__name__}.")
+    keras = Framework(package)
+    if not (model._is_compiled if keras.is_version_2 else model.compiled):
+        raise ValueError("The model is not compiled. Call `model.compile(...)` first, as for `fit`.")
+    if isinstance(budget_seconds, bool) or not isinstance(budget_seconds, Real):
+        raise TypeError(f"`budget_seconds` must be a number. Received: {budget_seconds!r}.")
+    if not 0 < float(budget_seconds) < math.inf:
+        raise ValueError(f"`budget_seconds` must be above 0 and finite. Received: {budget_seconds!r}.")
+    kind = inputs.kind_of(x)
+    if kind == "unknown":
+        raise TypeError(
+            "`x` must be arrays, a tf.data.Dataset, a PyDataset, a DataLoader or a generator. "
+            f"Received: {type(x).__name__}."
+        )
+    known = {*inspect.signature(keras.module.Model.fit).parameters, *inspect.signature(model.fit).parameters}
+    if unknown := sorted(fit_arguments.keys() - known):
+        raise TypeError(f"`model.fit` takes no argument named {', '.join(map(repr, unknown))}.")
+    for name in ("batch_size", "steps_per_epoch"):
+        value = fit_arguments.get(name)
+        if value is not None and not (hasattr(value, "__index__") and value > 0):
+            raise ValueError(f"`{name}` must be a whole number above 0. Received: {value!r}.")
+    if kind == "generator" and fit_arguments.get("workers", 1) > 1:
+        raise ValueError("what_if cannot share a generator between workers. Pass a Sequence, or workers=1.")
+    return keras
+
+
+def _acts_on_batches(callback: Any) -> bool:
+    hooks = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+    modules = [getattr(getattr(callback, hook, None), "__module__", "keras.") for hook in hooks]
+    return not all(module.startswith(("keras.", "tf_keras.", "keras_gpuwatch.")) for module in modules)
+
+
+def _result(bench: Bench) -> WhatIfResult:
+    source = bench.source
+    rate = source.batch_size / source.seconds_per_batch
+    alone = Trial(
+        "input",
+        "alone",
+        verdict="measured",
+        samples_per_sec=rate,
+        epoch_seconds=(source.samples_per_epoch or NAN) / rate,
+        note=f"{1 / source.seconds_per_batch:,.1f} batches a second with no model",
+    )
+    baseline, *trials = (bench.row(run) for run in (bench.baseline, *bench.runs))
+    same, overall = best(trials, may_change_training=False), best(trials, may_change_training=True)
+    winners = [same] if same else []
+    winners += [overall] if overall and overall.changes_training else []
+    advice = [
+        present.Advice(
+            trial,
+            baseline,
+            source.kind,
+            bench.keras.is_version_2,
+            inputs.steps_per_epoch(source, trial.changes.get("batch_size", source.batch_size)),
+        )
+        for trial in winners
+    ]
+    notes = ["Figures are for training steps alone, without validation, callbacks or the progress bar."]
+    if len(bench.baseline_rates) > 1:
+        notes[0] += f" Identical timings differed by about {noise(bench.baseline_rates):.0%}."
+    if source.kind == "generator":
+        notes.append(
+            f"The generator was timed over {len(source.batches)} batches. Trials replayed those at that pace."
+        )
+    if not source.samples_per_epoch:
+        notes.append("Epoch times are unknown because the input has no length. Pass steps_per_epoch.")
+    notes += source.notes
+    if not bench.gpus:
+        notes.append("Training is not on a GPU, so there are no figures for its memory and utilisation.")
+    elif bench.keras.backend == "jax":
+        notes.append("JAX keeps one memory peak a process, so only trials that exceed it show theirs.")
+    if bench.why_no_utilization:
+        notes.append(f"GPU utilisation is unknown: {bench.why_no_utilization}.")
+    if any(trial.verdict == "out of time" for trial in (baseline, *trials)):
+        notes.append("Some trials did not fit in the budget. Raise budget_seconds to run them.")
+    return WhatIfResult((baseline, alone, *trials), tuple(advice), tuple(notes))

@@ -1,0 +1,212 @@
+"""Run trials in turn with the unchanged model, within a deadline, and keep their timings."""
+
+import gc
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from keras_gpuwatch.records import Device
+from keras_gpuwatch.trials import framework, hardware, inputs, timing
+from keras_gpuwatch.trials.result import NAN, Changes, Trial, judged
+from keras_gpuwatch.trials.state import collect_garbage
+
+# The fewest rounds whose median survives one disturbed timing, and the most that a doubtful trial gets.
+ROUNDS, MOST_ROUNDS = 3, 5
+# So far beyond the 15% by which identical runs on a busy machine differ that two rounds settle it.
+_PLAIN_EFFECT = 1.5
+
+
+@dataclass
+class Run:
+    """A trial under way."""
+
+    trial: Trial
+    ratios: list[float] = field(default_factory=list)
+    twin: Any = None  # The rebuilt model, if the changes need one.
+    train_function: Any = None
+    seconds_to_first_step: list[float] = field(default_factory=list)  # The first of these compiles.
+    burst_seconds: float = 0.0
+    host_bytes: int = 0  # How much more of the host's memory it took.
+
+
+class Bench:
+    def __init__(
+        self,
+        keras: framework.Framework,
+        model: Any,
+        source: inputs.Source,
+        burst_seconds: float,
+        deadline: float,
+        start_afresh: Callable[[], object],
+        progress: Callable[[str, Any], None],
+    ) -> None:
+        self.keras, self.model, self.source = keras, model, source
+        self.settings = framework.compile_settings(keras, model)
+        self.deadline, self._burst_seconds = deadline, burst_seconds
+        self._start_afresh, self._progress = start_afresh, progress
+        self.baseline = Run(Trial("baseline", source.batch_size))
+        self.baseline_rates: list[float] = []
+        self.runs: list[Run] = []
+        self.gpus: tuple[Device, ...] = ()
+        self.why_no_utilization = ""
+        self.used_torch_compile = False
+
+    def seconds_left(self) -> float:
+        return self.deadline - time.perf_counter()
+
+    def measure_baseline(self) -> None:
+        """Raises what `fit` raises."""
+        self._progress("the run as it is", None)
+        if not self.model.built:  # It is on no device yet.
+            self._burst(self.baseline, 0)
+        self.gpus = hardware.gpus_of(self.model)
+        self._warm_up(self.baseline)
+        for _ in range(ROUNDS):
+            self.time_baseline()
+
+    def time_baseline(self) -> bool:
+        if self.baseline.train_function is None and self.seconds_left() > 0:
+            self._burst(self.baseline, self._burst_seconds)
+        rate = self._rate(self.baseline)
+        self.baseline_rates += [rate] if rate else []
+        return bool(rate)
+
+    def expected_seconds(self, changes: Changes) -> float:
+        """The least that a trial is likely to take."""
+        compiled = [run.seconds_to_first_step for run in (self.baseline, *self.runs)]
+        compiling = statistics.median([seconds[0] for seconds in compiled if seconds] or [0])
+        if "jit_compile" in changes:
+            # Measured on two cores: torch.compile takes 20 to 40 s for the smallest model. XLA, or JAX
+            # compiling one operation at a time, takes about three times as long as the usual trace.
+            compiling = max(compiling, 30) if self.keras.backend == "torch" else 3 * compiling
+        growth = changes.get("batch_size", self.source.batch_size) / self.source.batch_size
+        last = next((run for run in reversed(self.runs) if run.ratios), self.baseline)
+        growth /= last.trial.changes.get("batch_size", self.source.batch_size) / self.source.batch_size
+        return float(compiling + 3 * last.burst_seconds * min(growth, 2) + 2 * self.baseline.burst_seconds)
+
+    def skip(self, trial: Trial, reason: str) -> None:
+        self.runs.append(Run(replace(trial, verdict="does not apply", note=reason)))
+
+    def measure(self, trial: Trial, keeping: float = 0) -> Run:
+        """Add a row. It is measured only if that should leave `keeping` seconds for later trials."""
+        fits = self.baseline_rates and self.expected_seconds(trial.changes) < self.seconds_left() - keeping
+        self.runs.append(run := Run(trial))
+        if fits:
+            self.repeat(run)
+        return run
+
+    def repeat(self, run: Run, rounds: int = 0) -> None:
+        """Alternate the trial with the baseline, so that a machine whose speed drifts affects both."""
+        self._progress(run.trial.setting, run.trial.value)
+        failed = False
+        try:
+            if run.train_function is None:
+                self._warm_up(run)
+            while (len(run.ratios) < rounds or not self._is_settled(run)) and (rate := self._rate(run)):
+                around = self.baseline_rates[-2:] if self.time_baseline() else self.baseline_rates[-1:]
+                run.ratios.append(rate / statistics.geometric_mean(around))
+        except Exception as error:
+            failed = True
+            run.trial, run.ratios = replace(run.trial, verdict="failed", note=describe(error)), []
+        if run.twin is not None:  # Its weights would count in the memory of later trials.
+            run.twin = run.train_function = None
+            gc.unfreeze()
+            collect_garbage()
+        if failed:  # A step that raised may have taken the weights with it.
+            gc.unfreeze()
+            for other in (self.baseline, *self.runs):
+                other.train_function = None
+            self._start_afresh()
+
+    def row(self, run: Run) -> Trial:
+        trial, rates = judged(run.trial, run.ratios, self.baseline_rates), self.baseline_rates
+        if run is self.baseline and rates:
+            rate = statistics.median(rates)
+            spread = {"speedup_low": min(rates) / rate, "speedup_high": max(rates) / rate}
+            trial = replace(trial, verdict="measured", samples_per_sec=rate, speedup=1.0, **spread)  # type: ignore[arg-type]
+        if len(run.seconds_to_first_step) > 1:
+            first, *later = run.seconds_to_first_step
+            trial = replace(trial, compile_seconds=max(0.0, first - min(later)))
+        return replace(trial, epoch_seconds=(self.source.samples_per_epoch or NAN) / trial.samples_per_sec)
+
+    def _is_settled(self, run: Run) -> bool:
+        if len(run.ratios) < 2:
+            return False
+        if min(run.ratios) > _PLAIN_EFFECT or max(run.ratios) < 1 / _PLAIN_EFFECT:
+            return len(run.ratios) >= ROUNDS or self.seconds_left() < 20 * run.burst_seconds
+        doubtful = self.row(run).verdict == "no change" and statistics.median(run.ratios) > 1.05
+        return len(run.ratios) >= (MOST_ROUNDS if doubtful else ROUNDS)
+
+    def _warm_up(self, run: Run) -> None:
+        """Compile, and take the readings that would disturb a timing."""
+        gpus = () if "device" in run.trial.changes else self.gpus
+        seconds = hardware.SECONDS_TO_WATCH if gpus and not self.why_no_utilization else 0
+        with hardware.watch(self.model, self.keras.backend, gpus) as usage:
+            epochs = self._burst(run, max(self._burst_seconds, seconds))
+        self.why_no_utilization = usage.why_no_utilization or self.why_no_utilization
+        run.host_bytes = usage.host_bytes
+        busy = usage.utilization(epochs[0].calls_ended[0], epochs[-1].ended) if epochs else NAN
+        run.trial = replace(run.trial, gpu_mem_mb=usage.gpu_mem_mb, gpu_util_pct=busy)
+
+    def _rate(self, run: Run) -> float | None:
+        if self.seconds_left() < run.burst_seconds:
+            return None
+        return timing.samples_per_sec(self._burst(run, self._burst_seconds), self._plan(run, 0))
+
+    def _plan(self, run: Run, seconds: float) -> timing.Plan:
+        changes, source = run.trial.changes, self.source
+        batch_size = changes.get("batch_size", source.batch_size)
+        steps = (self.settings | changes)["steps_per_execution"]
+        samples = source.samples_per_epoch
+        if samples and (limit := inputs.steps_per_epoch(source, batch_size)):
+            samples = min(samples, limit * batch_size)
+        workers = 1 if "input" in changes else changes.get("workers", source.workers)
+        lead = 2 if source.kind == "generator" and steps == 1 else 1  # Keras peeks at two batches.
+        wave = math.ceil(workers / steps) or 1
+        return timing.Plan(seconds, self.deadline, batch_size * steps, samples, lead, wave)
+
+    def _burst(self, run: Run, seconds: float) -> list[timing.Epoch]:
+        changes, settings = run.trial.changes, self.settings | run.trial.changes
+        self.used_torch_compile |= self.keras.backend == "torch" and settings["jit_compile"]
+        with framework.device_scope(self.keras, changes):
+            if run.twin is None and changes.keys() & {"precision", "device"}:
+                run.twin = framework.rebuild(self.keras, self.model, changes)
+            model = self.model if run.twin is None else run.twin
+            framework.apply_settings(self.keras, model, settings, run.train_function)
+            gc.freeze()
+            start = time.perf_counter()
+            with inputs.feed(self.keras, self.source, changes) as arguments:
+                epochs = timing.burst(self.keras, model, arguments, self._plan(run, seconds))
+        # Each fit leaves its iterator, with threads and a copy of the arrays, in a reference cycle.
+        # With all older objects frozen, collecting it takes milliseconds and not half a second.
+        del arguments
+        collect_garbage()
+        if epochs:
+            run.seconds_to_first_step.append(epochs[0].calls_ended[0] - start)
+            # Less its compilation, a first burst shows what later ones will take.
+            since = epochs[0].calls_ended[0] if run.train_function is None else start
+            run.burst_seconds = time.perf_counter() - since
+        run.train_function = model.train_function
+        return epochs
+
+    def close(self) -> None:
+        gc.unfreeze()
+        for run in (self.baseline, *self.runs):
+            run.twin = run.train_function = None
+        if self.used_torch_compile:  # It would treat the batch size as variable from now on.
+            sys.modules["torch"].compiler.reset()
+
+
+def describe(error: Exception) -> str:
+    text = f"{type(error).__name__}: {error}"
+    if any(
+        sign in text.lower() for sign in ("memoryerror", "resourceexhausted", "resource_exh", "out of memory")
+    ):
+        return "out of memory"
+    # Keras 2 puts a traceback first and the cause further down.
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    return next((line for line in reversed(lines) if line.split(":")[0].endswith("Error")), lines[0])[:200]

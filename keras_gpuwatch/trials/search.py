@@ -1,0 +1,185 @@
+"""Choose the trials, most promising first."""
+
+import os
+import statistics
+from dataclasses import replace
+
+from keras_gpuwatch.trials import hardware, inputs
+from keras_gpuwatch.trials.bench import Bench, Run
+from keras_gpuwatch.trials.result import SMALLEST_GAIN_AT_A_COST, Changes, Trial, best
+from keras_gpuwatch.trials.state import is_a
+
+# An epoch of fewer updates is no longer the same kind of training.
+_FEWEST_STEPS_AN_EPOCH = 4
+# steps_per_execution saves under a millisecond a step. Calls of this length have all of that gain.
+_LONGEST_CALL_SECONDS = 0.2
+# A recommendation is timed this often in all, because the best of many timings is partly luck.
+_ROUNDS_TO_RECOMMEND = 9
+
+
+def run_trials(bench: Bench, has_batch_callbacks: bool) -> None:
+    left = bench.seconds_left()
+    reserve = min(max(left / 5, 1.5 * bench.expected_seconds({})), left / 3)  # For the best changes together.
+    if bench.settings["run_eagerly"]:
+        _eager_off(bench)
+    ceiling = bench.measure(Trial("input", "perfect", {"input": "perfect"}))
+    waits_for_input = bench.row(ceiling).verdict == "faster"
+    if waits_for_input:
+        _input_fixes(bench, reserve)
+    _steps_per_execution(bench, has_batch_callbacks)
+    _batch_sizes(bench, keeping=reserve + (bench.seconds_left() - reserve) / 5)
+    _precision_and_device(bench, reserve)
+    # Compiling is a promising change except on torch, where it would use up the budget.
+    jit_first = not bench.settings["jit_compile"] and bench.keras.backend != "torch"
+    if jit_first:
+        _jit_compile(bench, reserve)
+    if not waits_for_input:
+        _input_fixes(bench, reserve)
+    _together(bench)
+    _confirm(bench)
+    if not jit_first:
+        _jit_compile(bench, 0)
+        _together(bench)
+        _confirm(bench)
+
+
+def _eager_off(bench: Bench) -> None:
+    trial = Trial("run_eagerly", False, {"run_eagerly": False})
+    if bench.keras.backend == "tensorflow":
+        bench.measure(trial)
+    elif bench.keras.backend == "jax":  # Without jit, JAX is eager whatever this argument says.
+        bench.measure(replace(trial, changes={"run_eagerly": False, "jit_compile": True}))
+    else:
+        bench.skip(trial, "torch runs eagerly unless jit_compile is on")
+
+
+def _jit_compile(bench: Bench, keeping: float) -> None:
+    value = not bench.settings["jit_compile"]
+    changes = {"jit_compile": value} | ({"run_eagerly": False} if bench.settings["run_eagerly"] else {})
+    if all(run.trial.changes != changes for run in bench.runs):
+        bench.measure(Trial("jit_compile", value, changes), keeping)
+
+
+def _input_fixes(bench: Bench, keeping: float) -> None:
+    source, x = bench.source, bench.source.arguments["x"]
+    prefetch = Trial("prefetch", "AUTOTUNE", {"prefetch": True})
+    if source.kind == "tf.data" and source.is_prefetched:
+        bench.skip(prefetch, "the dataset is already prefetched")
+    elif source.kind == "tf.data":
+        bench.measure(prefetch, keeping)
+    elif source.kind == "generator":
+        bench.skip(Trial("workers"), "a generator makes one batch at a time; a PyDataset can have workers")
+    elif source.kind == "DataLoader" and is_a(x.dataset, "torch", "IterableDataset"):
+        bench.skip(Trial("workers"), "each worker would repeat the whole IterableDataset")
+    elif source.kind != "arrays":
+        workers, top = max(2, 2 * source.workers), 1.0
+        # Beyond one a core, workers help only an input that waits for a disk or a network.
+        while workers <= min(32, 4 * (os.cpu_count() or 1)):
+            row = bench.row(bench.measure(Trial("workers", workers, {"workers": workers}), keeping))
+            if not row.speedup > top * SMALLEST_GAIN_AT_A_COST:
+                break
+            workers, top = 2 * workers, row.speedup
+
+
+def _steps_to_group(bench: Bench, batch_size: int, samples_per_sec: float) -> int | None:
+    steps = (bench.source.samples_per_epoch or 2**31) // batch_size
+    most = min(32, steps, int(_LONGEST_CALL_SECONDS * samples_per_sec / batch_size))
+    # Keras 3 runs past a steps_per_epoch that is no multiple of this, which would change training.
+    limit = inputs.steps_per_epoch(bench.source, batch_size)
+    choices = [n for n in range(2, most + 1) if (limit % n == 0 if limit else n in (4, 8, 16, 32))]
+    return max((n for n in choices if n > bench.settings["steps_per_execution"]), default=None)
+
+
+def _steps_per_execution(bench: Bench, has_batch_callbacks: bool) -> None:
+    trial = Trial("steps_per_execution", changes_training=has_batch_callbacks)
+    if not bench.baseline_rates:
+        bench.measure(trial)
+    elif steps := _steps_to_group(bench, bench.source.batch_size, statistics.median(bench.baseline_rates)):
+        note = "your callbacks' batch hooks would run less often" if has_batch_callbacks else ""
+        bench.measure(replace(trial, value=steps, changes={"steps_per_execution": steps}, note=note))
+    else:
+        bench.skip(trial, "the steps are too long, too few or already grouped")
+
+
+def _batch_sizes(bench: Bench, keeping: float) -> None:
+    source = bench.source
+    if reason := inputs.why_not_rebatch(bench.keras, source):
+        return bench.skip(Trial("batch_size", changes_training=True), reason)
+    size, top, flat, last = 2 * source.batch_size, 1.0, 0, bench.baseline
+    while flat < 2:  # One size that gains nothing may be noise, or an awkward shape.
+        trial = Trial("batch_size", size, {"batch_size": size}, changes_training=True)
+        if source.samples_per_epoch and size * _FEWEST_STEPS_AN_EPOCH > source.samples_per_epoch:
+            return bench.skip(trial, f"an epoch would have fewer than {_FEWEST_STEPS_AN_EPOCH} steps")
+        # The system kills a process that exhausts host memory. There is no error to catch.
+        growth = size / last.trial.value
+        if 2 * growth * last.host_bytes > hardware.free_host_bytes():
+            return bench.skip(trial, "the host might run out of memory")
+        last = bench.measure(trial, keeping)
+        speedup = bench.row(last).speedup
+        if not speedup > 0:
+            return None
+        flat = 0 if speedup > top * SMALLEST_GAIN_AT_A_COST else flat + 1
+        # While a doubling nearly doubles the rate, the knee is far off. Leap if time is short.
+        hurry = bench.seconds_left() - keeping < 8 * bench.expected_seconds(trial.changes)
+        room = size * 4 * _FEWEST_STEPS_AN_EPOCH <= (source.samples_per_epoch or 2**31)
+        size *= 4 if hurry and room and speedup / top > 0.75 * growth else 2
+        top = max(top, speedup)
+    return None
+
+
+def _precision_and_device(bench: Bench, keeping: float) -> None:
+    precision = Trial("precision", "mixed_float16", {"precision": "mixed_float16"}, changes_training=True)
+    device = Trial("device", "cpu", {"device": "cpu"})
+    layers, gpus = bench.model._flatten_layers(), bench.gpus
+    if len(gpus) != 1:
+        reason = "a model on several GPUs cannot be rebuilt" if gpus else "training is not on a GPU"
+        bench.skip(precision, reason)
+        bench.skip(device, reason)
+        return
+    if any("16" in str(layer.compute_dtype) for layer in layers):
+        bench.skip(precision, "the model already computes in 16 bits")
+    elif not gpus[0].tensor_cores:
+        bench.skip(precision, "the GPU is not known to have tensor cores")
+    else:
+        bench.measure(precision, keeping)
+    # A step that keeps a GPU busy for this long can take a CPU minutes, and cannot be interrupted.
+    if bench.baseline_rates and bench.source.batch_size / max(bench.baseline_rates) > _LONGEST_CALL_SECONDS:
+        bench.skip(device, "a step could take the CPU longer than the budget")
+    else:
+        bench.measure(device, keeping)
+
+
+def _together(bench: Bench) -> None:
+    rows = [bench.row(run) for run in bench.runs if run.trial.setting != "together"]
+    for may_change_training in (True, False):
+        settings = dict.fromkeys(row.setting for row in rows)
+        winners = [best([row for row in rows if row.setting == s], may_change_training) for s in settings]
+        chosen = {row.setting: row for row in winners if row}
+        if "batch_size" in chosen or "precision" in chosen:
+            chosen.pop("device", None)  # The CPU's win was over small float32 batches.
+        changes: Changes = {key: value for row in chosen.values() for key, value in row.changes.items()}
+        if (batch := chosen.get("batch_size")) and changes.pop("steps_per_execution", None):
+            steps = _steps_to_group(bench, batch.value, batch.samples_per_sec)
+            changes |= {"steps_per_execution": steps} if steps else {}
+        if changes and all(run.trial.changes != changes for run in bench.runs):
+            alters = any(row.changes_training for row in chosen.values())
+            value = ", ".join(f"{key}={value}" for key, value in changes.items())
+            bench.measure(Trial("together", value, changes, alters))
+
+
+def _confirm(bench: Bench) -> None:
+    """Time the winners again until they are still the winners."""
+    confirmed: list[Run] = []
+    while True:
+        rows = [bench.row(run) for run in bench.runs]
+        winners = [best(rows, may_change_training) for may_change_training in (False, True)]
+        runs = [run for run, row in zip(bench.runs, rows, strict=True) if any(row is w for w in winners)]
+        run = next((run for run in runs if all(run is not other for other in confirmed)), None)
+        if run is None:
+            return
+        confirmed.append(run)
+        ready = (
+            run.train_function is not None or bench.expected_seconds(run.trial.changes) < bench.seconds_left()
+        )
+        if ready and len(run.ratios) < _ROUNDS_TO_RECOMMEND:
+            bench.repeat(run, _ROUNDS_TO_RECOMMEND)

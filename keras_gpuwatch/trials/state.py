@@ -1,0 +1,245 @@
+"""Put back everything that trials change.
+
+Trials train the user's own model, because a copy would double its memory and many subclassed models
+cannot be copied. So every attribute, variable and random generator within reach is noted first.
+"""
+
+import gc
+import random
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+Undo = Callable[[], object]
+
+# Only instances of these packages' classes are rolled back. A logger or a queue that a model happens
+# to hold must keep what happened to it.
+_TRAINING_PACKAGES = (
+    "keras.",
+    "tf_keras.",
+    "torch.nn.",
+    "torch.optim.",
+    "torch.utils.data.",
+    "tensorflow.python.trackable.data_structures",
+)
+_CONTAINERS = (dict, list, set, deque)
+
+
+@contextmanager
+def untouched(model: Any, inputs: Iterable[Any]) -> Iterator[Undo]:
+    """Restore the model, the inputs and the global seeds on leaving. Yields a function to do so sooner."""
+    seen: set[int] = set()
+    model_objects = list(_reachable([model, *model.metrics], seen))
+    other_objects = list(_reachable([*inputs, *_global_state()], seen))
+    objects = model_objects + other_objects
+    attributes = [partial(_refill, item, _contents(item)) for item in objects if _is_container(item)]
+    values = [undo for item in model_objects if (undo := _save_value(item, is_data=False))]
+    values += [undo for item in other_objects if (undo := _save_value(item, is_data=True))]
+    values += _save_global_seeds()
+
+    def restore() -> None:
+        with _interrupts_deferred():  # A second Ctrl-C would leave the model half restored.
+            for undo in attributes:
+                undo()
+            gc.collect()  # Free what the trials held, in case one ran out of memory.
+            for undo in values:
+                undo()
+
+    def start_afresh() -> None:
+        restore()
+        _bypass_tensorflow_caches(objects)
+
+    try:
+        _bypass_tensorflow_caches(objects)
+        yield start_afresh
+    finally:
+        restore()
+
+
+def is_a(item: Any, package: str | tuple[str, ...], name: str | None = None) -> bool:
+    """`isinstance` for a framework that may not be installed, and must not be imported for nothing."""
+    cls: Any = type(item)
+    return _inherits(cls, package, name)
+
+
+@cache
+def _inherits(cls: type, package: str | tuple[str, ...], name: str | None) -> bool:
+    return any(base.__module__.startswith(package) and name in (None, base.__name__) for base in cls.__mro__)
+
+
+def _is_container(item: Any) -> bool:
+    # TensorFlow's wrappers only pose as containers. Their contents are in their attributes.
+    return issubclass(type(item), _CONTAINERS) and not is_a(item, "tensorflow")
+
+
+def _is_tf_function(item: Any) -> bool:
+    return is_a(item, "tensorflow.python.eager.polymorphic_function", "Function")
+
+
+def _holds_state(item: Any) -> bool:
+    return (
+        is_a(item, _TRAINING_PACKAGES)
+        or issubclass(type(item), (random.Random, np.random.RandomState, np.random.Generator))
+        or is_a(item, "tensorflow", "Variable")
+        or any(is_a(item, package, "Generator") for package in ("tensorflow", "torch"))
+        or _is_tf_function(item)
+    )
+
+
+def _reachable(roots: list[Any], seen: set[int]) -> Iterator[Any]:
+    waiting = list(roots)
+    while waiting:
+        item = waiting.pop()
+        if type(item) not in (str, int, float, bool, bytes) and id(item) not in seen:
+            seen.add(id(item))
+            yield item
+            waiting += _neighbours(item)
+
+
+def _neighbours(item: Any) -> list[Any]:
+    cls = type(item)
+    if _is_container(item) or issubclass(cls, tuple):
+        return list(item.values() if issubclass(cls, dict) else item)
+    if is_a(item, "tensorflow", "_DictWrapper"):
+        return [item.__wrapped__]
+    if _is_tf_function(item):
+        return [vars(item), item.python_function]
+    if issubclass(cls, type):  # A method of the user's may be a tf.function, or use a global optimizer.
+        own = [base for base in item.__mro__ if not base.__module__.startswith(_TRAINING_PACKAGES)]
+        members = [member for base in own for member in vars(base).values()]
+        return [member for member in members if type(member) is FunctionType or _holds_state(member)]
+    if cls is FunctionType:
+        used = [item.__globals__.get(name) for name in item.__code__.co_names]
+        return list(filter(_holds_state, used + gc.get_referents(*item.__closure__ or ())))
+    if cls is MethodType:
+        return [item.__self__, item.__func__]
+    if issubclass(cls, ModuleType) or not hasattr(item, "__dict__") or is_a(item, "tensorflow", "Variable"):
+        return []
+    if is_a(item, _TRAINING_PACKAGES):
+        return [vars(item), cls]
+    return list(filter(_holds_state, list(vars(item).values())))
+
+
+def _contents(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [part for pair in container.items() for part in pair]
+    return list(container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    if list(map(id, _contents(container))) == list(map(id, contents)):
+        return
+    # The built-in methods, because Keras's subclasses would track each entry a second time.
+    base: Any = next(cls for cls in type(container).__mro__ if cls.__module__ in ("builtins", "collections"))
+    base.clear(container)
+    if isinstance(container, dict):
+        for key, value in zip(contents[::2], contents[1::2], strict=True):
+            base.__setitem__(container, key, value)
+    else:
+        (base.update if base is set else base.extend)(container, contents)
+
+
+def _save_value(item: Any, is_data: bool) -> Undo | None:
+    """Copy to host memory whatever changes in place. The tensors of an input are only read."""
+    cls = type(item)
+    if cls is random.Random:
+        return partial(item.setstate, item.getstate())
+    if cls is np.random.RandomState:
+        return partial(item.set_state, item.get_state(legacy=False))
+    if cls is np.random.Generator:
+        return partial(setattr, item.bit_generator, "state", item.bit_generator.state)
+    if cls is np.ndarray and item.ndim == 1 and item.dtype.kind in "iu" and item.flags.writeable:
+        return partial(np.copyto, item, item.copy())  # Perhaps an order of samples, shuffled in place.
+    if is_a(item, "torch", "Generator"):
+        return partial(item.set_state, item.get_state())
+    if is_a(item, "torch", "Parameter") or (is_a(item, "torch", "Tensor") and not is_data):
+        grad = item.grad if item.is_leaf else None
+        grad = None if grad is None else grad.to("cpu", copy=True)
+        return partial(_restore_torch, item, item.detach().to("cpu", copy=True), grad)
+    if is_a(item, "tensorflow", "Variable"):
+        replicas = [(part, part.numpy()) for part in getattr(item, "values", [item])]
+        return lambda: [part.assign(value) for part, value in replicas]
+    if is_a(item, "keras", "KerasVariable") or is_a(item, "keras", "Variable"):
+        on_jax = hasattr(item._value, "is_deleted")  # Other backends' values are reached as attributes.
+        return partial(_restore_jax, item, item._value, np.array(item._value)) if on_jax else None
+    return None
+
+
+def _restore_torch(tensor: Any, value: Any, grad: Any) -> None:
+    tensor.data.copy_(value)
+    tensor.grad = None if grad is None else grad.to(tensor.device, copy=True)
+
+
+def _restore_jax(variable: Any, array: Any, value: Any) -> None:
+    if array.is_deleted():  # A training step donates its arrays to the next.
+        array = sys.modules["jax"].device_put(value.copy(), array.sharding if array._committed else None)
+    variable._value = array
+
+
+def _global_state() -> list[Any]:
+    """Keras's global seeds, dtype policy and layer names, and TensorFlow's global generator."""
+    homes = [
+        ("keras.src.backend.common.global_state", "GLOBAL_STATE_TRACKER"),
+        ("keras.src.backend", "_SEED_GENERATOR"),
+        ("tf_keras.src.backend", "_SEED_GENERATOR"),
+        ("tensorflow.python.ops.stateful_random_ops", "global_generator"),
+    ]
+    holders = [getattr(sys.modules.get(module), name, None) for module, name in homes]
+    return [vars(holder) for holder in holders if holder is not None]
+
+
+def _save_global_seeds() -> list[Undo]:
+    undos: list[Undo] = [partial(random.setstate, random.getstate())]
+    undos.append(partial(np.random.set_state, np.random.get_state()))
+    if torch := sys.modules.get("torch"):
+        undos.append(partial(torch.set_rng_state, torch.get_rng_state()))
+        if torch.cuda.is_initialized():
+            undos.append(partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
+    if context := _seeded_tensorflow_context():
+        undos.append(partial(vars(context).update, _seed=context._seed, _rng=context._rng))
+    return undos
+
+
+def _seeded_tensorflow_context() -> Any:
+    module = sys.modules.get("tensorflow.python.eager.context")
+    return module.context() if module and module.global_seed() is not None else None
+
+
+def _bypass_tensorflow_caches(objects: list[Any]) -> None:
+    """Keep trials out of the two caches whose entries cannot be rolled back."""
+    # A trace made in a trial would go on using the trial's optimizer variables.
+    for function in filter(_is_tf_function, objects):
+        vars(function).update(vars(function._clone(function.python_function)))
+    # Random kernels are cached by seed and count their own draws, so trials get other seeds.
+    if context := _seeded_tensorflow_context():
+        context._seed += 1
+        context._rng = random.Random(context._seed)
+
+
+def collect_garbage() -> None:
+    with _interrupts_deferred():  # Python drops a KeyboardInterrupt that arrives in a finaliser.
+        gc.collect()
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
+        yield
+        return
+    pressed = []
+    previous = signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if pressed:
+        signal.raise_signal(signal.SIGINT)

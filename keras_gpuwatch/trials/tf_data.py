@@ -1,0 +1,90 @@
+"""Read a tf.data pipeline without moving its shuffle order on or filling its cache."""
+
+import itertools
+import sys
+import time
+from typing import Any
+
+from keras_gpuwatch.trials.state import is_a
+
+# The ops that keep state between iterators, and the op that stands for a fresh one of that state.
+_FRESH_STATE = {
+    "ShuffleDatasetV3": "DummySeedGenerator",
+    "RandomDatasetV2": "DummySeedGenerator",
+    "CacheDatasetV2": "DummyMemoryCache",
+}
+# A copy passes through a protocol buffer, which holds 2 GB at most.
+_MOST_BYTES_TO_COPY = 1.5e9
+
+
+def stages(dataset: Any) -> list[Any]:
+    return [dataset, *(stage for parent in dataset._inputs() for stage in stages(parent))]
+
+
+def is_prefetched(dataset: Any) -> bool:
+    last = next(stage for stage in stages(dataset) if not is_a(stage, "tensorflow", "_OptionsDataset"))
+    return is_a(last, "tensorflow", "_PrefetchDataset")
+
+
+def variables(dataset: Any) -> list[Any]:
+    """What the pipeline's functions update, such as the seeds of Keras augmentation layers."""
+    functions = [wrapper.function for stage in stages(dataset) for wrapper in stage._functions()]
+    return [variable for function in functions for variable in function.variables]
+
+
+def for_trials(dataset: Any, deadline: float) -> tuple[Any, list[str]]:
+    """A dataset that trials may read, with its caches filled, and what the user should know about it."""
+    caches = [stage for stage in stages(dataset) if is_a(stage, "tensorflow", "CacheDataset")]
+    seeds = [getattr(stage, name, 0) for stage in stages(dataset) for name in ("_seed", "_seed2")]
+    if not caches and not any(seed is not None and seed != 0 for seed in seeds):
+        return dataset, []
+    try:
+        copy = _copy(dataset)
+    except Exception as error:
+        return dataset, [
+            f"The dataset could not be copied ({type(error).__name__}), so the trials read it directly. "
+            "Build it again before a fit that must repeat an earlier shuffle order."
+        ]
+    if caches and not _fill(copy, caches, deadline):
+        return copy, [
+            "There was no time to fill the dataset's cache, so the figures describe the first epoch. "
+            "Later epochs may wait less for input."
+        ]
+    return copy, []
+
+
+def _copy(dataset: Any) -> Any:
+    tf = sys.modules["tensorflow"]
+    held = [tensor for stage in stages(dataset) for tensor in getattr(stage, "_tensors", ())]
+    if sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in held) > _MOST_BYTES_TO_COPY:
+        raise MemoryError
+    with tf.device("CPU"):
+        variant = tf.data.experimental.to_variant(dataset)
+        serialized = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)  # Ignore.
+        graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
+        nodes = {node.name: node for node in graph.node}
+        for node in graph.node:
+            if node.op in _FRESH_STATE:
+                state = nodes[node.input[-1]]
+                state.op = _FRESH_STATE[node.op]
+                state.ClearField("attr")
+            if node.op in ("CacheDataset", "CacheDatasetV2"):  # Trials must not write a cache file.
+                path = nodes[node.input[1]].attr["value"].tensor.string_val[0]
+                if path and not tf.io.gfile.exists(path + b".index"):
+                    node.op = "Identity"
+                    del node.input[1:]
+                    node.ClearField("attr")
+                    node.attr["T"].type = tf.variant.as_datatype_enum
+        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+        return tf.data.experimental.from_variant(variant, dataset.element_spec)
+
+
+def _fill(copy: Any, caches: list[Any], deadline: float) -> bool:
+    tf = sys.modules["tensorflow"]
+    paths = [path for cache in caches if (path := cache._filename.numpy())]
+    if paths:
+        return all(tf.io.gfile.exists(path + b".index") for path in paths)
+    sizes = [int(cache.cardinality()) for cache in caches]
+    # A repeated dataset has no end, but each of its batches takes at least one element from the cache.
+    enough = max(sizes) + 1 if min(sizes) >= 0 else None
+    return all(time.perf_counter() < deadline for _ in itertools.islice(copy, enough))
