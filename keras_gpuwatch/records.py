@@ -166,6 +166,7 @@ class Stage:
     # Measured by tf.data itself, and only while the input is the bottleneck.
     seconds_per_batch: float | None = None
     calls_per_batch: float | None = None
+    mb_per_batch: float | None = None
     ran_parallel: int | None = None
 
 
@@ -174,15 +175,16 @@ class InputFacts:
     kind: str = "unknown"  # "arrays", "tf.data", "PyDataset", "generator" or "DataLoader"
     name: str = ""  # the user's class or function
     batches: int | None = None  # in one pass over the data
+    rows: int | None = None  # samples in one pass
     steps_per_epoch: int | None = None  # only if the user passed it
     workers: int = 0
     processes: bool = False  # whether the workers are processes
     persistent_workers: bool = False
+    cached: bool = False
     on_disk: bool = False  # memory-mapped or HDF5 arrays
     float64: bool = False
     stages: tuple[Stage, ...] = ()  # source first
     prefetched: bool = False  # by the user, by Keras or by tf.data itself
-    size_mb: float | None = None  # of one pass, as batches
 
 
 @dataclass(frozen=True)
@@ -317,6 +319,7 @@ class Run:
     compiled_shapes: tuple[str, ...] = ()  # the latest few
     last_compiled_batch: int = 0  # steady batches done by then
     cards: tuple[Card, ...] = ()
+    reading_reach_s: float = 1  # how far in time a reading may stand for a step
     stall: Stall | None = None
     unknown: dict[str, str] = field(default_factory=dict)  # figure -> why it was not measured
     status: Literal["running", "finished", "interrupted"] = "running"

@@ -1,0 +1,100 @@
+"""When the device ran out of work.
+
+JAX and CUDA return from a step before it is done, so time that the host spends in the input or in
+a callback costs nothing while the device is still busy. A thread notes when each step finished;
+the training thread only ever asks.
+"""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+from keras_gpuwatch.measure.backends import Pending
+
+# Waking the thread costs tens of microseconds, so it follows steps only for a while after the
+# host was last held up for a millisecond.
+_LONG_S = 0.001
+_ALERT_STEPS = 200
+
+
+@dataclass(slots=True)
+class _Step:
+    is_done: Callable[[], bool]
+    wait: Callable[[], object]
+    followed_at: float | None = None
+    done_at: float | None = None
+
+
+class DeviceClock:
+    def __init__(self, read_pending: Callable[[Any], Pending | None] | None, clock: Callable[[], float]) -> None:
+        self.alert = _ALERT_STEPS
+        self._read_pending, self._clock = read_pending, clock
+        self._step: _Step | None = None  # the latest, unless it is known to be done
+        self._queue: SimpleQueue[_Step | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def dispatched(self, logs: Any) -> None:
+        pending = self._read_pending(logs) if self._read_pending else None
+        self._step = step = _Step(*pending) if pending and not pending[0]() else None
+        if self.alert:
+            self.alert -= 1
+            if step:
+                step.followed_at = self._clock()
+                self._queue.put(step)
+                if self._thread is None:
+                    self._thread = threading.Thread(target=self._follow, name="gpuwatch-device", daemon=True)
+                    self._thread.start()
+
+    def idle_within(self, start: float, end: float) -> float:
+        """How much of a stretch that has just ended the device had nothing to do."""
+        step, seconds = self._step, end - start
+        if seconds > _LONG_S:
+            self.alert = _ALERT_STEPS
+        if step is None:
+            return seconds
+        if step.done_at is not None:
+            return max(0.0, end - max(start, step.done_at))
+        if not step.is_done():
+            return 0.0
+        self._step = None
+        if step.followed_at is not None:  # just now, or the thread would have noted it
+            return min(seconds, sys.getswitchinterval()) / 2
+        return seconds - min(seconds / 2, _LONG_S)
+
+    def busy_within(self, start: float, end: float) -> float:
+        """The same for the end of an epoch, where Keras itself has waited for the last step."""
+        step, self._step = self._step, None
+        if step is None:
+            return 0.0
+        return max(0.0, min(end, end if step.done_at is None else step.done_at) - start)
+
+    def stop(self) -> None:
+        self._step = self._read_pending = None
+        if self._thread:
+            self._queue.put(None)
+            self._thread.join(0.05)
+
+    def _follow(self) -> None:
+        lag = last_done = 0.0
+        while step := self._queue.get():
+            if not self._queue.empty():
+                continue  # only the latest step says when the device is free
+            earliest = max(step.followed_at or 0, last_done)
+            try:
+                if step.is_done():
+                    step.done_at = (earliest + self._clock()) / 2
+                else:
+                    step.wait()
+                    step.done_at = max(earliest, self._clock() - lag)
+            except Exception:
+                continue  # a failed step is the training thread's to raise
+            last_done = step.done_at
+            # A loader in pure Python keeps this thread from the GIL for a whole switch interval,
+            # which would pass for device time. Find out whether that is happening.
+            asked = self._clock()
+            time.sleep(0)
+            lag = sys.getswitchinterval() if self._clock() - asked > _LONG_S else 0.0

@@ -1,0 +1,56 @@
+"""Reading other threads' stacks, to name the user's line."""
+
+import gc
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = sysconfig.get_path("stdlib")
+# A frame in one of these is loading data: Keras 3, Keras 2, tf.data's Python calls, and DataLoader.
+_LOADERS = ("data_adapter", "data_utils.py", "script_ops.py", os.path.join("utils", "data", ""))
+
+
+def thread_frames() -> dict[int, FrameType]:
+    # Python 3.11 can deadlock if the collector runs inside this call (CPython issue 106883).
+    pause = sys.version_info[:2] == (3, 11) and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if pause:
+            gc.enable()
+
+
+def walk(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_library(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    marks = ("site-packages", "dist-packages", "__autograph_generated")
+    return file.startswith((_OURS, _STANDARD, "<frozen")) or any(mark in file for mark in marks)
+
+
+def place(frame: FrameType) -> str:
+    return f"{frame.f_code.co_name} ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})"
+
+
+def users_place(top: FrameType) -> str:
+    return place(next((frame for frame in walk(top) if not is_library(frame)), top))
+
+
+def loader_place(top: FrameType) -> str | None:
+    """The innermost line of the user's that a data loader has called, if this stack has one."""
+    users = None
+    for frame in walk(top):
+        if not is_library(frame):
+            users = users or frame
+        elif users and any(mark in frame.f_code.co_filename for mark in _LOADERS):
+            return place(users)
+    return None

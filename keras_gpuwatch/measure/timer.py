@@ -1,0 +1,168 @@
+"""The training thread's ledger: every second between two events goes to exactly one phase."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from keras_gpuwatch.measure.device_clock import DeviceClock
+from keras_gpuwatch.records import Table, Totals
+
+# Handing over a batch that is ready takes 0.1 to 0.3 ms, and more while Keras's callback threads
+# hold the GIL. No change to the input removes that, so it counts as part of the step.
+HANDOVER_S = 0.0002
+SHORTEST_WAIT_S = 0.0006
+# No framework compiles faster than this, so shorter steps are not examined.
+_SHORTEST_COMPILATION_S = 0.01
+
+_COLUMNS = ("epoch", "batch", "end_s", "seconds", "wait_s", "batches", "samples", "compiled")
+_MOST_ROWS = 2**16  # 4 MB
+
+
+class Timer:
+    def __init__(
+        self, clock: Callable[[], float], device: DeviceClock, has_compiled: Callable[[Any], bool]
+    ) -> None:
+        self.clock, self.device, self._has_compiled = clock, device, has_compiled
+        self.sums: dict[str, Any] = {f.name: 0 for f in fields(Totals) if f.type in (int, float)}
+        self.booked_until = 0.0
+        self.phase = "start-up"
+        self.callback = ""  # the one that is running
+        self.batch_size: int | None = None
+        self.steps = 0  # calls of the train function, compiling ones included
+        self.step_start = 0.0
+        self.input_error: Exception | None = None  # left by an input probe, which must not raise
+        self._epoch = self._batch = 0
+        self._callbacks: defaultdict[str, float] = defaultdict(float)
+        self._epoch_callbacks: defaultdict[str, float] = defaultdict(float)
+        self._rows = array("d")
+        # Since the last booking:
+        self._wait = self._fetch = self._charged = self._samples = 0.0
+        self._batches = 0
+        self._data: Any = None
+
+    def fetched(self, start: float, end: float, batches: int, samples: float, data: Any = None) -> float:
+        """The host spent a stretch in the input. Returns how long the device waited for it."""
+        self._fetch += end - start
+        self.saw(batches, samples, data)
+        handovers = batches or 1
+        if end - start < SHORTEST_WAIT_S * handovers:
+            return 0.0
+        wait = max(0.0, self.device.idle_within(start, end) - HANDOVER_S * handovers)
+        self._wait += wait
+        return wait
+
+    def saw(self, batches: int, samples: float, data: Any) -> None:
+        self._batches += batches
+        self._samples += samples
+        self._data = data
+        if batches and samples > batches * (self.batch_size or 0):
+            self.batch_size = round(samples / batches)
+
+    def called_back(self, name: str, start: float, end: float) -> None:
+        seconds = self.device.idle_within(start, end) if self.phase == "step" else end - start
+        self._charged += seconds
+        self._callbacks[name] += seconds
+        if self.phase == "between epochs":
+            self._epoch_callbacks[name] += seconds
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._book("pause" if self.phase == "between epochs" else None, self.clock())
+        self._epoch, self._batch, self.phase = epoch, 0, "between epochs"
+
+    def begin_steps(self) -> None:
+        """The epoch's first batch begins. Some backends have fetched it already: that stays with it."""
+        self._book("pause", max(self.booked_until + self._charged, self.clock() - self._fetch))
+        self.phase = "step"
+
+    def end_step(self, expected_batches: int) -> bool:
+        """Returns whether the step was steady: neither the first, nor one that compiled."""
+        now, sums = self.clock(), self.sums
+        self.step_start = self.booked_until
+        seconds, wait = now - self.step_start, min(self._wait, now - self.step_start - self._charged)
+        busy = seconds - wait - self._charged
+        batches = self._batches or expected_batches
+        samples = self._samples or batches * (self.batch_size or 0)
+        suspect = busy > _SHORTEST_COMPILATION_S or not self.steps
+        compiled = (suspect and self._has_compiled(self._data)) or not self.steps
+        if compiled:
+            sums["recompile" if self.steps else "warm_up"] += busy
+            sums["compilations"] += 1
+            sums["cold_wait"] += wait
+        else:
+            sums["step"] += busy
+            sums["wait"] += wait
+            sums["fetch"] += self._fetch
+            sums["batch_callbacks"] += self._charged
+            sums["batches"] += batches
+            sums["samples"] += samples
+            if not self._batch:
+                sums["first_batch_wait"] += wait
+        self._rows.extend((self._epoch, self._batch, now, seconds, wait, batches, samples, compiled))
+        if len(self._rows) > _MOST_ROWS * len(_COLUMNS):
+            self._thin_rows()
+        self.steps += 1
+        self._batch += batches
+        self.booked_until, self._data = now, None
+        self._wait = self._fetch = self._charged = self._samples = self._batches = 0
+        return not compiled
+
+    def end_steps(self) -> None:
+        """What follows the last batch: the device catching up, the input's last answer, then a pause."""
+        now = self.clock()
+        room = now - self.booked_until - self._charged
+        wait = min(self._wait, room)
+        busy = min(self.device.busy_within(self.booked_until, now), room - wait)
+        steady = self._rows and not self._rows[-1]
+        self.sums["step" if steady else "warm_up"] += busy
+        self.sums["wait" if steady else "cold_wait"] += wait
+        self.sums["first_batch_wait"] += wait if steady else 0  # as when a loader restarts its workers
+        self.booked_until += busy + wait
+        self._book("pause", now)
+        self._wait = self._fetch = self._samples = self._batches = 0
+        self.phase, self._data = "between epochs", None
+
+    def begin_validation(self) -> None:
+        self._book("pause", self.clock())
+        self.phase = "validation"
+
+    def end_validation(self) -> None:
+        seconds = self._book("validation", self.clock())
+        if not self.sums["validations"]:
+            self.sums["first_validation"] = seconds
+        self.sums["validations"] += 1
+        self.phase = "between epochs"
+
+    def end_epoch(self) -> None:
+        self._book("pause", self.clock())
+        self.sums["epochs"] += 1
+
+    def end(self) -> None:
+        self._book(None, self.clock())
+
+    def totals(self, **levels: Any) -> Totals:
+        sums = {**self.sums, "wall": self.booked_until + self._charged}
+        return Totals(**sums, callbacks=dict(self._callbacks), epoch_callbacks=dict(self._epoch_callbacks), **levels)
+
+    def table(self, most_rows: int = _MOST_ROWS) -> Table:
+        rows, width = self._rows[:], len(_COLUMNS)
+        stride = width * max(1, -(-len(rows) // width // most_rows))
+        return {name: list(rows[column::stride]) for column, name in enumerate(_COLUMNS)}
+
+    def _book(self, phase: str | None, until: float) -> float:
+        """Give a phase the time since the last booking, less the callbacks'. None is the remainder."""
+        seconds = max(0.0, until - self.booked_until - self._charged)
+        if phase:
+            self.sums[phase] += seconds
+        self.booked_until, self._charged = until, 0.0
+        return seconds
+
+    def _thin_rows(self) -> None:
+        """Drop every other row of the older half."""
+        width = len(_COLUMNS)
+        half = _MOST_ROWS // 2 * width
+        older = self._rows[: half // 2]
+        for column in range(width):
+            older[column::width] = self._rows[column : half : 2 * width]
+        self._rows = older + self._rows[half:]
