@@ -1,0 +1,144 @@
+"""Runs on disk. The format is described in docs/reports.md."""
+
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from keras_gpuwatch.present.text import plain
+from keras_gpuwatch.records import Environment, Run
+
+AnyPath = str | os.PathLike[str]
+
+FORMAT = "keras-gpuwatch"
+VERSION = 1
+# The steps and readings are bounded, so only the epochs grow: this is about half a million of them.
+MOST_MB = 200
+
+_STEP_COLUMNS = {"epoch", "batch", "end_s", "seconds", "wait_s", "batches", "samples", "compiled"}
+# What Python makes of a file name that is not UTF-8. Strict JSON cannot hold these.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def write(run: Run, path: AnyPath) -> None:
+    """Save as JSON or as a page, by the suffix."""
+    if _suffix(path) == ".html":
+        from keras_gpuwatch.present import page  # loads matplotlib
+
+        write_text(page.of_run(run), path)
+        return
+    fields = msgspec.to_builtins(run, enc_hook=lambda numpy_value: numpy_value.tolist())
+    document = {"format": FORMAT, "version": VERSION, **fields}
+    text = json.dumps(document, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+    write_text(_SURROGATE.sub(lambda match: "\\" + plain(match[0]), text) + "\n", path)
+
+
+def write_text(text: str, path: AnyPath) -> None:
+    """Whatever stops this, the path holds the old file or the new one, whole."""
+    with _draft_of(path) as (draft, target):
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+
+
+def check_writable(path: AnyPath) -> None:
+    """Raise now what `write` would raise later."""
+    _suffix(path)
+    with _draft_of(path) as (draft, _):
+        draft.touch()
+
+
+def rank_path(path: AnyPath, environment: Environment) -> Path:
+    """`run.json` for one process, else `run.rank0.json`, `run.rank1.json` and so on."""
+    path = Path(path)
+    return path.with_stem(f"{path.stem}.rank{environment.rank}") if environment.world_size > 1 else path
+
+
+def read(path: AnyPath, *, tables: bool = True) -> Run:
+    """Without `tables`, the steps, readings and epochs stay unparsed. They are nearly all of a file."""
+    name = plain(os.fspath(path))
+    with Path(path).expanduser().open("rb") as file:
+        too_big = os.fstat(file.fileno()).st_size > MOST_MB * 2**20
+        data = b"" if too_big else file.read(MOST_MB * 2**20 + 1)  # a pipe has no size
+    if too_big or len(data) > MOST_MB * 2**20:
+        raise ValueError(f"{name} is over {MOST_MB} MB, the limit for a saved run.")
+    text = data.decode(json.detect_encoding(data), "replace")
+    try:
+        parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        label, version = (json.loads(bytes(parts.get(key, b"null"))) for key in ("format", "version"))
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"{name} {_why_unparsed(text, error)}") from None
+    if label != FORMAT or not isinstance(version, int):
+        raise ValueError(f"{name} is JSON, but not a run saved by keras-gpuwatch.")
+    if version > VERSION:
+        raise ValueError(
+            f"{name} has format {version}, and this keras-gpuwatch reads up to {VERSION}. "
+            "Upgrade it: pip install -U keras-gpuwatch"
+        )
+    kept = {key: part for key, part in parts.items() if tables or key not in ("steps", "readings", "epochs")}
+    try:
+        return _checked(msgspec.json.decode(msgspec.json.encode(kept), type=Run))
+    except (ValueError, msgspec.DecodeError) as error:
+        raise ValueError(f"{name} is damaged: {plain(str(error))}.") from None
+
+
+def _why_unparsed(text: str, error: Exception) -> str:
+    start = text[:200].strip()
+    if not start:
+        return "is empty."
+    if start.startswith("<"):
+        return "is a page, not JSON. Only a run saved as .json can be loaded."
+    if start.startswith("{") and (f'"{FORMAT}"' in start or "truncated" in str(error)):
+        return f"is cut short or damaged: {plain(str(error))}."
+    return "is not a run saved by keras-gpuwatch."
+
+
+def _checked(run: Run) -> Run:
+    """What the types alone do not promise."""
+    columns = run.steps.values()
+    if not run.marks:
+        raise ValueError("it has no totals")
+    if columns and (run.steps.keys() < _STEP_COLUMNS or len(set(map(len, columns))) > 1):
+        raise ValueError("the table of steps lacks a column or a row")
+    if any(None in run.steps.get(name, [None]) for name in _STEP_COLUMNS if columns):
+        raise ValueError("the table of steps has gaps")
+    if any(not 0 <= reading.gpu < len(run.cards) for reading in run.readings):
+        raise ValueError("a reading is of a GPU that it does not list")
+    if not 0 <= run.environment.rank < run.environment.world_size:
+        raise ValueError(f"it is rank {run.environment.rank} of {run.environment.world_size}")
+    return run
+
+
+def _suffix(path: AnyPath) -> str:
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".json", ".html"):
+        raise ValueError(f"A report's path must end in .json or .html. Received: {os.fspath(path)!r}.")
+    return suffix
+
+
+@contextmanager
+def _draft_of(path: AnyPath) -> Iterator[tuple[Path, Path]]:
+    """A scratch name beside the target, since a rename is atomic only within one file system."""
+    target = Path(os.path.realpath(Path(path).expanduser()))
+    draft = target.with_name(f".gpuwatch-{uuid.uuid4().hex}.tmp")
+    try:
+        if target.is_dir():
+            raise IsADirectoryError("it is a folder")
+        if not target.parent.is_dir():
+            raise FileNotFoundError(f"there is no folder {target.parent}")
+        if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
+            raise PermissionError("it is read-only, or not a plain file")
+        try:
+            yield draft, target
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        reason = error.strerror or error
+        raise type(error)(plain(f"Cannot write the report to {os.fspath(path)}: {reason}.")) from error
