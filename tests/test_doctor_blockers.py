@@ -329,7 +329,12 @@ CASES = {
         "libcudnn.so.9 is installed",
         "export LD_LIBRARY_PATH=/env/nvidia/libcudnn/lib",
     ),
-    "the path did not help": (replace(UNFOUND, retry=SEES_NONE), "library-broken", "libcudnn.so.9", "afresh"),
+    "the path did not help": (
+        replace(UNFOUND, retry=SEES_NONE),
+        "library-broken",
+        "libcudnn.so.9",
+        "Uninstall",
+    ),
     "stub": (
         cuda_fails(34, "/cuda/stubs/libcuda.so.1"),
         "library-path",

@@ -133,8 +133,12 @@ def mended_library_path(facts: Facts) -> str | None:
         return None
     driver_folder = _folder(facts.libraries.get(DRIVER_LIBRARY, Library()).on_library_path)
     dropped = {_folder(library.on_library_path) for library in astray} - {driver_folder, ""}
+    # Dropping a folder is not always enough: some TensorFlow releases do not find pip's copies unaided.
+    failed = [facts.libraries.get(name) for name in facts.build.needs if name not in facts.framework.loaded]
     added = [
-        _folder(library.from_pip) for library in astray if _folder(library.on_library_path) not in dropped
+        _folder(library.from_pip)
+        for library in astray
+        if library in failed or _folder(library.on_library_path) not in dropped
     ]
     present = facts.machine.environment.get("LD_LIBRARY_PATH", "").split(":")
     kept = [folder for folder in present if folder and os.path.normpath(folder) not in dropped]

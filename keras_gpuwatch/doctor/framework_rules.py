@@ -149,9 +149,8 @@ def cuda_libraries(facts: Facts) -> Blocker | None:
 def _unloadable(facts: Facts, unloaded: Sequence[str]) -> Blocker | None:
     build, attempt = facts.build, facts.framework
     # A framework that found no card loads none of them, or libcudart alone, which needs no explaining.
-    tried = any(name in attempt.loaded for name in build.needs[1:]) or any(
-        "lib" in line for line in attempt.log
-    )
+    refused = any(name in line for name in unloaded for line in attempt.log)
+    tried = refused or any(name in attempt.loaded for name in build.needs[1:])
     # JAX loads all of pip's copies, but a system's only until one of them fails its check.
     found = [(name, facts.libraries[name]) for name in unloaded if name in facts.libraries]
     found = [(name, library) for name, library in found if library.from_pip or build.backend != "jax"]
@@ -166,9 +165,7 @@ def _unloadable(facts: Facts, unloaded: Sequence[str]) -> Blocker | None:
             reason += f" LD_LIBRARY_PATH puts {shadow.on_library_path} before pip's copy."
         fix = "`keras-gpuwatch doctor` tries a mended LD_LIBRARY_PATH, and gives it if it helps."
     elif library.from_pip and not library.shadowed:
-        fix = (
-            f"Install the CUDA packages afresh, in a new environment: {fixes.install_gpu_build(facts, build)}"
-        )
+        fix = f"Uninstall the nvidia-* package that holds it, then: {fixes.install_gpu_build(facts, build)}"
     else:
         fix = (
             f"Use pip's copies, with that folder off LD_LIBRARY_PATH: {fixes.install_gpu_build(facts, build)}"

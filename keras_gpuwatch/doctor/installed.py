@@ -37,7 +37,8 @@ def read_text(path: str | Path) -> str:
 
 
 def package_versions(names: Iterable[str]) -> dict[str, str]:
-    return {name: found.version for name in names for found in metadata.distributions(name=name)}
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
+    return {name: distribution.version for name, distribution in found.items() if distribution}
 
 
 def has_keras_2() -> bool:

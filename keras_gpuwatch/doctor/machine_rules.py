@@ -140,7 +140,7 @@ def cuda_start(facts: Facts) -> Blocker | None:
         reason = "CUDA is not ready (error 802). On NVSwitch systems it waits for the fabric manager."
         return Blocker("cuda-start", reason, "On the host: sudo systemctl start nvidia-fabricmanager")
     if status == CUDA_UNKNOWN and machine.system == "Linux" and not machine.wsl:
-        reason = "NVML lists the GPU, but CUDA does not start (error 999). That is known to follow a suspend."
+        reason = "NVML lists the GPU, but CUDA does not start (error 999), as can happen after a suspend."
         return Blocker("cuda-start", reason, "Reboot, or: sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm")
     return None
 
@@ -157,8 +157,8 @@ def old_driver(facts: Facts) -> Blocker | None:
     has_older_build = build.backend != "tensorflow" and driver[0] >= fixes.OLDEST_DRIVER[12]
     return Blocker(
         "driver-too-old",
-        f"{build.backend} {build.version} is built for CUDA {build.cuda_major}, which needs driver {needed} or "
-        f"newer. This one is {facts.nvml.driver_version}.",
+        f"{build.backend} {build.version} is built for CUDA {build.cuda_major}, which needs driver "
+        f"{needed} or newer. This one is {facts.nvml.driver_version}.",
         fixes.install_gpu_build(facts, build) if has_older_build else fixes.install_driver(facts.machine),
     )
 

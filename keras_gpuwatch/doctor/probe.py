@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 
@@ -128,6 +128,8 @@ def _driver() -> Steps:
 
 
 def _tensorflow() -> Steps:
+    # TensorFlow imports these if it can. They double its start-up, and Keras may be set to another backend.
+    sys.modules.update(dict.fromkeys(("keras", "tf_keras", "jax", "pandas", "scipy"), cast(Any, None)))
     tf = import_module("tensorflow")
     yield {"stage": "list"}
     gpus = tf.config.list_physical_devices("GPU")
