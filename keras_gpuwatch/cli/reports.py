@@ -1,0 +1,103 @@
+"""`keras-gpuwatch show` and `keras-gpuwatch compare`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from keras_gpuwatch import saved
+from keras_gpuwatch.diagnose.ranks import merge
+from keras_gpuwatch.present import comparison, ranks, text
+
+
+def add_show_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="a saved run, several ranks' files, or their folder",
+    )
+    parser.add_argument("-o", "--html", type=_page_path, metavar="PAGE", help="write this .html page instead")
+
+
+def add_compare_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("before", type=Path, help="a saved run")
+    parser.add_argument("after", type=Path, help="the run to judge against it")
+    parser.add_argument(
+        "--max-slowdown",
+        type=_percent,
+        metavar="PCT",
+        help="exit 1 if samples/s fell by more than PCT percent",
+    )
+
+
+def show(arguments: argparse.Namespace) -> int:
+    paths = list(dict.fromkeys(file for path in arguments.paths for file in _files(path)))
+    if arguments.html:
+        saved.check_writable(arguments.html)
+    runs = {str(path): saved.read(path, tables=len(paths) == 1) for path in paths}
+    run, *others = runs.values()
+    rank, size = run.environment.rank, run.environment.world_size
+    job = merge(runs) if others or (size > 1 and arguments.paths[0].is_dir()) else None
+    if arguments.html:
+        from keras_gpuwatch.present import page  # loads matplotlib
+
+        html = page.of_ranks(job.runs, job.findings, job.notes) if job else page.of_run(run)
+        saved.write_text(html, arguments.html)
+        _print(f"Wrote {arguments.html}.")
+    elif job:
+        _print(ranks.summarise(job.runs, job.findings, job.notes))
+    else:
+        _print(text.summarise(run))
+        if size > 1:
+            _print(
+                f"This is rank {rank} of {size} alone. Give all the ranks' files to see who waits for whom."
+            )
+    return 0
+
+
+def compare(arguments: argparse.Namespace) -> int:
+    before, after = (saved.read(path, tables=False) for path in (arguments.before, arguments.after))
+    _print(comparison.summarise(before, after))
+    limit, ratio = arguments.max_slowdown, comparison.throughput_ratio(before, after)
+    if limit is None:
+        return 0
+    if ratio is not None and round(100 * (1 - ratio), 6) > limit:
+        _print(f"Regression: throughput fell by {1 - ratio:.1%}, and the limit is {limit:g}%.")
+        return 1
+    if comparison.why_not_comparable(before, after):
+        raise ValueError("--max-slowdown cannot pass runs that are not comparable.")
+    _print(f"Within the limit of {limit:g}%.")
+    return 0
+
+
+def _print(message: str) -> None:
+    """A Windows pipe or a C locale cannot encode every layer's name."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.plain(message).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    # A job's folder often holds other JSON too, such as its settings.
+    files = sorted(path.glob("*.rank[0-9]*.json")) or sorted(path.glob("*.json"))
+    if not files:
+        raise ValueError(f"There is no .json file in {path}.")
+    return files
+
+
+def _page_path(word: str) -> Path:
+    if not word.lower().endswith(".html"):
+        raise argparse.ArgumentTypeError(f"must end in .html. Received: {word!r}")
+    return Path(word)
+
+
+def _percent(word: str) -> float:
+    try:
+        percent = float(word.removesuffix("%"))
+    except ValueError:
+        percent = -1
+    if not 0 <= percent < 100:
+        raise argparse.ArgumentTypeError(f"must be a number from 0 to below 100. Received: {word!r}")
+    return percent

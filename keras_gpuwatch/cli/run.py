@@ -1,0 +1,100 @@
+"""`keras-gpuwatch run`: a script run as Python would run it, in this process."""
+
+import argparse
+import builtins
+import os
+import runpy
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+from keras_gpuwatch import saved
+from keras_gpuwatch.cli.fits import Fits
+from keras_gpuwatch.records import CODES
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-h] [--report PATH] [--fail-on CODE,...] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.add_argument(
+        "--report",
+        type=Path,
+        metavar="PATH",
+        help="save to this .json or .html file; later fits get .fit2, .fit3",
+    )
+    parser.add_argument(
+        "--fail-on",
+        type=_codes,
+        action="extend",
+        default=[],
+        metavar="CODE,...",
+        help="exit 1 if a fit has one of these findings, such as input-bound",
+    )
+    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="all that follows it goes to the script"
+    )
+
+
+def check(arguments: argparse.Namespace) -> None:
+    """Raise for a bad call, before the script has done any work."""
+    if arguments.command[:1] == ["--"]:
+        del arguments.command[0]
+    if not arguments.command:
+        raise ValueError("Name a script or a module, as in: keras-gpuwatch run train.py")
+    if not arguments.module:
+        script = arguments.command[0]
+        if script in ("python", "python3") and not os.path.exists(script):
+            raise ValueError(f"Leave out {script!r}, as in: keras-gpuwatch run train.py")
+        arguments.source = Path(script).read_bytes()
+    if arguments.report:
+        saved.check_writable(arguments.report)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """The script's own failure comes first, then 1 for `--fail-on`."""
+    fits = Fits(
+        arguments.report and arguments.report.expanduser().absolute()
+    )  # The script may change folder.
+    fits.watch_all()
+    try:
+        _execute(arguments)
+    except SystemExit as stop:
+        if stop.code not in (0, None):
+            raise
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename == __file__:
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 1
+    if not fits.count:
+        print("keras-gpuwatch: no Keras fit ran in the script's own process.", file=sys.stderr)
+        return 1 if arguments.fail_on else 0  # A check that saw nothing must not pass.
+    if failed := sorted(fits.codes.intersection(arguments.fail_on)):
+        print(f"keras-gpuwatch: failed on {', '.join(failed)}.", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _execute(arguments: argparse.Namespace) -> None:
+    """Not runpy.run_path: it takes `__main__` away again before exit handlers and threads are done."""
+    target, *rest = arguments.command
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins)
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = os.getcwd() if arguments.module else os.path.dirname(os.path.realpath(target))
+    sys.argv[:] = ["-m" if arguments.module else target, *rest]
+    if arguments.module:
+        runpy._run_module_as_main(target)  # type: ignore[attr-defined]  # what `python -m` itself calls
+    else:
+        path = os.path.join(os.getcwd(), target)
+        vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+        exec(compile(arguments.source, path, "exec", dont_inherit=True), vars(main))
+
+
+def _codes(word: str) -> list[str]:
+    codes = [code.strip() for code in word.split(",")]
+    if unknown := [code for code in codes if code not in CODES]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not a finding code. Use: {', '.join(CODES)}")
+    return codes

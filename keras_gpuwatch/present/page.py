@@ -1,0 +1,139 @@
+"""Reports as one offline HTML page. Every list and text in it has a cap, and so has its size."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from keras_gpuwatch import summary
+from keras_gpuwatch.present import plots, ranks, text
+from keras_gpuwatch.present.columns import cell
+from keras_gpuwatch.records import Finding, Run
+
+_MOST_CHARACTERS = 3000
+_MOST_ROWS = 100
+_EPOCH_COLUMNS = {
+    "samples_per_sec": ("Samples/s", "{:,.0f}"),
+    "step_ms": ("Step (ms)", "{:,.2f}"),
+    "input_wait_pct": ("Input wait", "{:.0f}%"),
+    "gpu_util_pct": ("GPU busy", "{:.0f}%"),
+    "gpu_sm_pct": ("SMs active", "{:.0f}%"),
+    "gpu_mem_mb": ("GPU memory (MB)", "{:,.0f}"),
+    "gpu_power_w": ("Power (W)", "{:,.0f}"),
+}
+
+
+def _as_text(value: Any) -> Any:
+    """Applied to all that goes into the template, before it is escaped."""
+    if isinstance(value, Markup):
+        return value
+    shown = text.plain(str(value))
+    return shown if len(shown) <= _MOST_CHARACTERS else shown[:_MOST_CHARACTERS] + "…"
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("keras_gpuwatch", "present"),
+    autoescape=True,
+    finalize=_as_text,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def of_run(run: Run, whole_page: bool = True) -> str:
+    """A document, or else a fragment for a notebook."""
+    totals = run.totals
+    status = "" if run.status == "finished" else f" ({run.status})"
+    figures = ", ".join([f"{text.duration(totals.wall)} in fit{status}", *text.headline_figures(run)])
+    budget = [
+        (phase, "not measured" if seconds is None else text.duration(seconds), _share(seconds, totals.wall))
+        for phase, seconds in summary.budget(totals, run.wait_measured).items()
+        if seconds != 0 or phase == "input wait"
+    ]
+    return _TEMPLATES.get_template("page.html").render(
+        whole_page=whole_page,
+        verdict=text.verdict(run),
+        lines=[text.placement_line(run), figures + ".", *text.remarks(run)],
+        findings=run.findings[:_MOST_ROWS],
+        budget=budget[:_MOST_ROWS],
+        wide_figure=_figure(run, 9),
+        narrow_figure=whole_page and _figure(run, 4.2),
+        unknown=list(_unknown(run).items())[:_MOST_ROWS],
+        table_title="Epochs",
+        table=_epochs(run),
+        environment=_environment(run),
+    )
+
+
+def of_ranks(runs: Sequence[Run], findings: Sequence[Finding], notes: Sequence[str]) -> str:
+    return _TEMPLATES.get_template("page.html").render(
+        whole_page=True,
+        verdict=ranks.verdict(findings),
+        lines=[ranks.heading(runs), *notes],
+        findings=findings[:_MOST_ROWS],
+        table_title="Ranks",
+        table=ranks.rows(runs),
+    )
+
+
+def _share(seconds: float | None, wall: float) -> float | None:
+    return None if seconds is None else summary.share_pct(seconds, wall)
+
+
+def _figure(run: Run, width_inches: float) -> Markup:
+    image = plots.png(plots.timeline(run, width_inches), dpi=150)
+    return Markup("data:image/png;base64," + base64.b64encode(image).decode())
+
+
+def _unknown(run: Run) -> dict[str, str]:
+    """Figures by the reason why they are absent."""
+    reasons: dict[str, list[str]] = {}
+    for figure, reason in run.unknown.items():
+        reasons.setdefault(reason, []).append(figure)
+    unknown = {", ".join(figures): reason for reason, figures in reasons.items()}
+    if not run.readings and not any("gpu" in figure.lower() for figure in run.unknown):
+        reason = "NVML gave no readings" if run.placement.gpus else "training is not on a GPU"
+        unknown["GPU utilisation and power"] = reason
+    return unknown
+
+
+def _epochs(run: Run) -> list[Sequence[str]]:
+    half = _MOST_ROWS // 2
+    shown = run.epochs if len(run.epochs) <= _MOST_ROWS else run.epochs[:half] + run.epochs[-half:]
+    columns = {
+        name: column
+        for name, column in _EPOCH_COLUMNS.items()
+        if any(getattr(epoch, name) is not None for epoch in shown)
+    }
+    rows: list[Sequence[str]] = [
+        [
+            str(epoch.epoch + 1),  # as on Keras's progress bar
+            text.duration(epoch.end_s - epoch.start_s),
+            f"{epoch.batches:,}",
+            *(cell(getattr(epoch, name), form) for name, (_, form) in columns.items()),
+        ]
+        for epoch in shown
+    ]
+    if len(shown) < len(run.epochs):
+        rows.insert(half, [f"{len(run.epochs) - len(shown):,} more in report.epochs"])
+    return [["Epoch", "Time", "Batches", *(title for title, _ in columns.values())], *rows] if rows else []
+
+
+def _environment(run: Run) -> list[tuple[str, str]]:
+    environment, model = run.environment, run.model
+    rows = {
+        "Software": f"{text.software(environment)}, Python {environment.python_version}, "
+        f"keras-gpuwatch {environment.library_version}",
+        "Host": f"{environment.host} ({environment.system}, {environment.cores:g} usable cores)",
+        "Rank": environment.world_size > 1 and f"{environment.rank} of {environment.world_size}",
+        "GPUs": "\n".join(
+            f"{card.name}, {cell(card.memory_mb, '{:,.0f}')} MB, driver {card.driver}" for card in run.cards
+        ),
+        "Model": ", ".join([model.name, f"{model.parameters:,} parameters", *model.compute_dtypes]),
+        "Layers on the CPU": ", ".join(run.placement.cpu_layers),
+        "Input": f"{run.input.kind} {run.input.name}".strip(),
+        "Batch size": run.batch_size,
+    }
+    return [(name, str(value)) for name, value in rows.items() if value]
