@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import pandas as pd
+import psutil
 
 ROUNDS = 3
 SECONDS_A_ROUND = 0.4  # Short epochs are repeated to fill this.
@@ -44,6 +45,12 @@ def prepare(make, changes):
     return epoch_seconds
 
 
+def others_cpu_seconds():
+    """Grows with the CPU time that other processes, or a hypervisor, take."""
+    machine = psutil.cpu_times()
+    return machine.user + machine.system + getattr(machine, "steal", 0) - time.process_time()
+
+
 def compare(name, budget_seconds):
     import keras
     from what_if_models import MODELS
@@ -52,7 +59,7 @@ def compare(name, budget_seconds):
 
     model, compiling, fitting = MODELS[name]()
     model.compile(**compiling)
-    start = time.perf_counter()
+    start, others = time.perf_counter(), others_cpu_seconds()
     result = what_if(model, **fitting, budget_seconds=budget_seconds, verbose=0)
     took = time.perf_counter() - start
     print(f"\n{name}, {took:.1f} s\n{result}", flush=True)
@@ -69,6 +76,7 @@ def compare(name, budget_seconds):
         backend=keras.backend.backend(),
         budget_seconds=budget_seconds,
         took_seconds=took,
+        cores_lost=(others_cpu_seconds() - others) / (time.perf_counter() - start),
         real_epoch_seconds=[statistics.median(seconds[i]) for i in fits],
         real_speedup=[statistics.median(seconds[0]) / statistics.median(seconds[i]) for i in fits],
         real_spread=[statistics.stdev(seconds[i]) / statistics.mean(seconds[i]) for i in fits],
@@ -85,6 +93,7 @@ def summarise(rows):
         epoch_error=("epoch_error", "median"),
         speedup_error=("speedup_error", "median"),
         took_seconds=("took_seconds", "max"),
+        cores_lost=("cores_lost", "max"),
     )
     print(f"\nMedians by model\n{by_model.round(3).to_string()}\n")
     for column in ("epoch_error", "speedup_error"):

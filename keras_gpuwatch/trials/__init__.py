@@ -19,8 +19,8 @@ from keras_gpuwatch.trials.state import is_a, untouched
 __all__ = ["what_if"]
 
 # Trials run their own epochs, with no validation and none of the user's callbacks.
-_NOT_FOR_TRIALS = ("epochs", "initial_epoch", "verbose", "callbacks", "validation_data", "validation_freq")
-_NOT_FOR_TRIALS += ("validation_steps", "validation_batch_size")  # type: ignore[assignment]
+_NOT_FOR_TRIALS = {"epochs", "initial_epoch", "verbose", "callbacks", "validation_data", "validation_freq"}
+_NOT_FOR_TRIALS |= {"validation_steps", "validation_batch_size"}
 # A dozen trials of three rounds, with their baselines and compilations, then fit in the budget.
 _BURSTS_IN_A_BUDGET = 240
 
@@ -50,6 +50,7 @@ def what_if(
     arguments = {"x": x, "y": y, "shuffle": True, **arguments}
     if fit_arguments.get("validation_data") is not None:
         arguments.pop("validation_split", None)  # `fit` ignores it too.
+    callbacks = getattr(fit_arguments.get("callbacks"), "callbacks", fit_arguments.get("callbacks"))
     kind = inputs.kind_of(x)
     if kind == "generator":
         warnings.warn(
@@ -77,7 +78,7 @@ def what_if(
                 bench.measure_baseline()
             except Exception as error:
                 raise ValueError(f"model.fit fails with these arguments: {describe(error)}") from error
-            run_trials(bench, any(map(_acts_on_batches, fit_arguments.get("callbacks") or ())))
+            run_trials(bench, any(map(_acts_on_batches, keras.flatten(callbacks))))
         finally:
             bench.close()
     return _result(bench)
@@ -107,6 +108,10 @@ def _check(model: Any, x: Any, budget_seconds: Any, fit_arguments: dict[str, Any
         value = fit_arguments.get(name)
         if value is not None and not (hasattr(value, "__index__") and value > 0):
             raise ValueError(f"`{name}` must be a whole number above 0. Received: {value!r}.")
+    if not 0 <= (fit_arguments.get("validation_split") or 0) < 1:
+        raise ValueError(
+            f"`validation_split` must be below 1. Received: {fit_arguments['validation_split']!r}."
+        )
     if kind == "generator" and fit_arguments.get("workers", 1) > 1:
         raise ValueError("what_if cannot share a generator between workers. Pass a Sequence, or workers=1.")
     return keras
@@ -114,7 +119,7 @@ def _check(model: Any, x: Any, budget_seconds: Any, fit_arguments: dict[str, Any
 
 def _acts_on_batches(callback: Any) -> bool:
     hooks = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
-    modules = [getattr(getattr(callback, hook, None), "__module__", "keras.") for hook in hooks]
+    modules = [getattr(getattr(callback, hook, None), "__module__", "") for hook in hooks]
     return not all(module.startswith(("keras.", "tf_keras.", "keras_gpuwatch.")) for module in modules)
 
 

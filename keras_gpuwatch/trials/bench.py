@@ -147,6 +147,10 @@ class Bench:
         seconds = hardware.SECONDS_TO_WATCH if gpus and not self.why_no_utilization else 0
         with hardware.watch(self.model, self.keras.backend, gpus) as usage:
             epochs = self._burst(run, max(self._burst_seconds, seconds))
+        if "device" in run.trial.changes and hardware.gpus_of(run.twin):
+            raise ValueError("the rebuilt model stayed on the GPU")
+        if "precision" in run.trial.changes and not framework.computes_in_16_bits(run.twin):
+            raise ValueError("the rebuilt model stayed in float32")
         self.why_no_utilization = usage.why_no_utilization or self.why_no_utilization
         run.host_bytes = usage.host_bytes
         busy = usage.utilization(epochs[0].calls_ended[0], epochs[-1].ended) if epochs else NAN

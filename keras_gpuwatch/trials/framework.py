@@ -60,6 +60,10 @@ def apply_settings(keras: Framework, model: Any, settings: Changes, train_functi
         vars(model)["train_step"] = lambda *arguments: type(model).train_step(model, *arguments)
 
 
+def computes_in_16_bits(model: Any) -> bool:
+    return any("16" in str(layer.compute_dtype) for layer in model._flatten_layers())
+
+
 def device_scope(keras: Framework, changes: Changes) -> AbstractContextManager[Any]:
     if "device" not in changes:
         return nullcontext()

@@ -61,8 +61,14 @@ def survey(keras: Framework, arguments: dict[str, Any], seconds: float, cache_de
         dataset, notes = tf_data.for_trials(x, cache_deadline)
         source = replace(source, arguments={**arguments, "x": dataset}, notes=tuple(notes))
         source = replace(source, is_prefetched=tf_data.is_prefetched(x))
+    elif source.kind == "arrays":
+        rows = int(keras.flatten(x)[0].shape[0] * (1 - (arguments.get("validation_split") or 0)))
+        steps = arguments.get("steps_per_epoch")
+        size = min(rows, arguments.get("batch_size") or (-(-rows // steps) if steps else 32))  # As in Keras
+        source = replace(source, arguments={**arguments, "batch_size": size}, samples_per_epoch=rows)
     one_shot = source.kind == "generator"
-    batches, sizes, clocks, ended = [], [], [(time.perf_counter(), time.thread_time())], False
+    batches: list[Any] = []
+    sizes, clocks, ended = [], [(time.perf_counter(), time.thread_time())], False
     with nullcontext(arguments) if one_shot else feed(keras, source, {}) as fed:
         stream, length = (x, None) if one_shot else _as_fit_reads_it(keras, fed)
         for batch in stream:
@@ -78,10 +84,7 @@ def survey(keras: Framework, arguments: dict[str, Any], seconds: float, cache_de
     if not batches:
         raise ValueError("it has no batches")
     batch_size = round(statistics.mean(sizes[:-1] or sizes))  # The last batch of an epoch may be short.
-    samples = sum(sizes) if ended else length and length * batch_size
-    if source.kind == "arrays":
-        rows = keras.flatten(x)[0].shape[0] if not ended or arguments.get("validation_split") else samples
-        samples = int(rows * (1 - (arguments.get("validation_split") or 0)))
+    samples = source.samples_per_epoch or (sum(sizes) if ended else length and length * batch_size)
     if steps := arguments.get("steps_per_epoch"):
         samples = min(steps * batch_size, samples or sys.maxsize)
     timed = clocks[1:] if len(clocks) > 2 else clocks  # The first batch also pays for starting up.
@@ -105,7 +108,7 @@ def _as_fit_reads_it(keras: Framework, arguments: dict[str, Any]) -> tuple[Any, 
         adapters = import_module(f"{keras.package}.src.engine.data_adapter")
         given |= {name: arguments[name] for name in ("workers", "use_multiprocessing") if name in arguments}
         adapter = adapters.select_data_adapter(given["x"], given["y"])
-        adapter = adapter(**given, sample_weights=weights, steps=steps, model=keras.module.Sequential())
+        adapter = adapter(**given, sample_weights=weights, steps=steps)
         return adapter.get_dataset(), adapter.get_size()
     adapter = import_module("keras.src.trainers.data_adapters").get_data_adapter(
         **given, sample_weight=weights, steps_per_epoch=steps, class_weight=arguments.get("class_weight")

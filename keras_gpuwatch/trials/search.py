@@ -4,9 +4,9 @@ import os
 import statistics
 from dataclasses import replace
 
-from keras_gpuwatch.trials import hardware, inputs
-from keras_gpuwatch.trials.bench import Bench, Run
-from keras_gpuwatch.trials.result import SMALLEST_GAIN_AT_A_COST, Changes, Trial, best
+from keras_gpuwatch.trials import framework, hardware, inputs
+from keras_gpuwatch.trials.bench import ROUNDS, Bench, Run
+from keras_gpuwatch.trials.result import SMALLEST_GAIN_AT_A_COST, Changes, Trial, best, noise
 from keras_gpuwatch.trials.state import is_a
 
 # An epoch of fewer updates is no longer the same kind of training.
@@ -15,6 +15,8 @@ _FEWEST_STEPS_AN_EPOCH = 4
 _LONGEST_CALL_SECONDS = 0.2
 # A recommendation is timed this often in all, because the best of many timings is partly luck.
 _ROUNDS_TO_RECOMMEND = 9
+# With less noise than this, three rounds already resolve the smallest gain that is reported.
+_QUIET = 0.03
 
 
 def run_trials(bench: Bench, has_batch_callbacks: bool) -> None:
@@ -41,6 +43,7 @@ def run_trials(bench: Bench, has_batch_callbacks: bool) -> None:
         _jit_compile(bench, 0)
         _together(bench)
         _confirm(bench)
+    _refine(bench)
 
 
 def _eager_off(bench: Bench) -> None:
@@ -130,13 +133,13 @@ def _batch_sizes(bench: Bench, keeping: float) -> None:
 def _precision_and_device(bench: Bench, keeping: float) -> None:
     precision = Trial("precision", "mixed_float16", {"precision": "mixed_float16"}, changes_training=True)
     device = Trial("device", "cpu", {"device": "cpu"})
-    layers, gpus = bench.model._flatten_layers(), bench.gpus
+    gpus = bench.gpus
     if len(gpus) != 1:
         reason = "a model on several GPUs cannot be rebuilt" if gpus else "training is not on a GPU"
         bench.skip(precision, reason)
         bench.skip(device, reason)
         return
-    if any("16" in str(layer.compute_dtype) for layer in layers):
+    if framework.computes_in_16_bits(bench.model):
         bench.skip(precision, "the model already computes in 16 bits")
     elif not gpus[0].tensor_cores:
         bench.skip(precision, "the GPU is not known to have tensor cores")
@@ -183,3 +186,11 @@ def _confirm(bench: Bench) -> None:
         )
         if ready and len(run.ratios) < _ROUNDS_TO_RECOMMEND:
             bench.repeat(run, _ROUNDS_TO_RECOMMEND)
+
+
+def _refine(bench: Bench) -> None:
+    """Spend what is left of the budget on more rounds, unless the machine is too quiet to need them."""
+    for rounds in range(ROUNDS + 1, _ROUNDS_TO_RECOMMEND + 1):
+        for run in bench.runs:
+            if run.train_function and 0 < len(run.ratios) < rounds and noise(bench.baseline_rates) > _QUIET:
+                bench.repeat(run, rounds)

@@ -40,7 +40,9 @@ def untouched(model: Any, inputs: Iterable[Any]) -> Iterator[Undo]:
     model_objects = list(_reachable([model, *model.metrics], seen))
     other_objects = list(_reachable([*inputs, *_global_state()], seen))
     objects = model_objects + other_objects
-    attributes = [partial(_refill, item, _contents(item)) for item in objects if _is_container(item)]
+    attributes: list[Undo] = [
+        partial(_refill, item, _contents(item)) for item in objects if _is_container(item)
+    ]
     values = [undo for item in model_objects if (undo := _save_value(item, is_data=False))]
     values += [undo for item in other_objects if (undo := _save_value(item, is_data=True))]
     values += _save_global_seeds()
