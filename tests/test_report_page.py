@@ -65,7 +65,7 @@ def test_a_notebook_shows_the_page_and_the_plot(tmp_path):
     Report(odd_run()).save(tmp_path / "run.json")
     cells = [
         f"import sys; assert sys.prefix == {sys.prefix!r}\n"
-        f"from keras_gpuwatch import load_report\nreport = load_report({str(tmp_path / 'run.json')!r})\nreport",
+        "from keras_gpuwatch import load_report\nreport = load_report('run.json')\nreport",
         "report.plot()",
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
