@@ -1,0 +1,68 @@
+"""`keras-gpuwatch run` on real fits. Importing Keras takes seconds, so one script holds every case."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+from conftest import BACKEND
+
+from keras_gpuwatch import load_report
+
+SCRIPT = """
+import json, os, sys
+os.environ["KERAS_BACKEND"] = sys.argv[1]
+os.chdir("elsewhere")
+import numpy as np
+keras = __import__(sys.argv[2])
+import keras_gpuwatch
+
+model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+x, y = np.ones((64, 4), "float32"), np.ones((64, 1), "float32")
+mine = [keras.callbacks.TerminateOnNaN()]
+ready_made = keras.callbacks.CallbackList(mine, add_history=True, model=model)
+histories = [
+    model.fit(x, y, verbose=0).history,
+    model.fit(x, y, 8, 2, 0, mine).history,
+    model.fit(x, y, verbose=0, callbacks=ready_made).history,
+]
+keras_gpuwatch.what_if(model, x, y, budget_seconds=1, verbose=0)
+own = keras_gpuwatch.GPUWatch(verbose=0, ignore=["not-on-gpu"], report_path="own.json")
+print("quiet from here")
+model.fit(x, y, verbose=0, callbacks=[own])
+seen = {"keys": [list(each) for each in histories], "left": [len(mine), len(ready_made.callbacks)]}
+with open("seen.json", "w") as file:
+    json.dump(seen, file)
+"""
+LEGACY = pytest.mark.skipif(BACKEND != "tensorflow" or not find_spec("tf_keras"), reason="needs tf_keras")
+
+
+@pytest.mark.parametrize("package", ["keras", pytest.param("tf_keras", marks=LEGACY)])
+def test_every_fit_of_a_script_is_watched(tmp_path, package):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "train.py").write_text(SCRIPT)
+    options = ["--report", "run.json", "--fail-on", "not-on-gpu,stalled"]
+    result = subprocess.run(
+        [sys.executable, "-m", "keras_gpuwatch", "run", *options, "train.py", BACKEND, package],
+        cwd=tmp_path,
+        env={**os.environ, "KERAS_BACKEND": "set by the script"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.stderr.endswith("keras-gpuwatch: failed on not-on-gpu.\n"), result.stderr
+    assert result.returncode == 1
+    assert result.stdout.count(" in fit") == 3 and result.stdout.endswith("quiet from here\n")
+
+    seen = json.loads((tmp_path / "elsewhere/seen.json").read_text())
+    assert all("step_ms" in keys for keys in seen["keys"])
+    assert seen["left"] == [1, 2]
+
+    names = ["run.json", "run.fit2.json", "run.fit3.json", "run.fit4.json"]
+    assert {path.name for path in tmp_path.glob("*.json")} == set(names)
+    reports = [load_report(tmp_path / name) for name in [*names, "elsewhere/own.json"]]
+    assert [len(report.epochs) for report in reports] == [1, 2, 1, 1, 1]
+    codes = [[finding.code for finding in report.findings] for report in reports]
+    assert ["not-on-gpu" in each for each in codes] == [True, True, True, False, False]
