@@ -1,4 +1,4 @@
-"""Each reason, judged from facts written by hand. A case changes one thing on a machine that works."""
+"""Each reason, judged from facts written out here. A case changes one thing on a machine that works."""
 
 import shlex
 from dataclasses import replace
@@ -105,6 +105,7 @@ SHADOWED = replace(
     },
 )
 UNFOUND = without("libcudnn.so.9", FROM_PIP["libcudnn.so.9"])
+CUDNN = Library(package="nvidia-cudnn-cu12==9.1")
 FULL = replace(A100, used_mb=39900, pids=[4242])
 WINDOWS = {"system": "Windows", "distribution": None, "pci_drivers": None}
 
@@ -170,6 +171,12 @@ CASES = {
         "driver-too-old",
         "550.1",
         "-y jax-cuda13-plugin jax-cuda13-pjrt && python -m pip install 'jax[cuda12]==0.10.2'",
+    ),
+    "old driver, without nvml": (
+        facts(nvml=Nvml(12), build=TORCH, driver=Attempt(cuda_status=0, cuda_version=12040)),
+        "driver-too-old",
+        "This one is for CUDA 12",
+        "+cu126",
     ),
     "container without gpus": (
         driverless(container=True, pci_drivers=("nvidia",), module_version="580.65"),
@@ -317,6 +324,12 @@ CASES = {
         "/old cuda/libnvJitLink.so.12",
         "/lib:/opt/mkl",
     ),
+    "shadowed, and the retry only loads": (
+        replace(SHADOWED, retry=SEES_NONE),
+        "library-path",
+        "jax loaded its libraries",
+        "/lib:/opt/mkl",
+    ),
     "shadowed, inside fit": (
         replace(SHADOWED, driver=None),
         "library-broken",
@@ -330,10 +343,16 @@ CASES = {
         "export LD_LIBRARY_PATH=/env/nvidia/libcudnn/lib",
     ),
     "the path did not help": (
-        replace(UNFOUND, retry=SEES_NONE),
+        without("libcudnn.so.9", replace(CUDNN, from_pip="/env/libcudnn.so.9"), retry=UNFOUND.framework),
         "library-broken",
+        "/env/libcudnn.so.9",
+        "--force-reinstall --no-deps nvidia-cudnn-cu12==9.1",
+    ),
+    "deleted from its package": (
+        without("libcudnn.so.9", CUDNN),
+        "library-missing",
         "libcudnn.so.9",
-        "Uninstall",
+        "--force-reinstall --no-deps nvidia-cudnn-cu12==9.1",
     ),
     "stub": (
         cuda_fails(34, "/cuda/stubs/libcuda.so.1"),
@@ -455,6 +474,13 @@ def test_every_blocker_is_listed_from_the_machine_upwards():
 def test_an_unknown_cause_quotes_what_was_seen():
     assert "cause is unknown" in unexplained(facts()).reason
     assert "CUDA_ERROR_INVALID_PTX" in unexplained(facts(framework=FAILED)).reason
+
+
+@pytest.mark.parametrize("driver", [Attempt(cuda_status=3), Attempt("list", "no answer after 8 s")])
+def test_the_framework_is_not_blamed_when_cuda_fails_without_it(driver):
+    blocker = unexplained(facts(driver=driver))
+    assert "CUDA does not start even without tensorflow" in blocker.reason
+    assert "bug report" not in blocker.fix
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,8 @@ class TestWithAStandInFramework:
     def test_the_json_keys(self, machine):
         machine.install_torch()
         result = machine.doctor("torch", KERAS_TORCH_DEVICE="cpu")
-        assert list(result) == ["backend", "can_train_on_gpu", "checks", "blockers"]
+        assert list(result) == ["backend", "keras_backend", "can_train_on_gpu", "checks", "blockers"]
+        assert (result["backend"], result["keras_backend"]) == ("torch", "tensorflow")
         assert (
             " ".join(result["checks"]) == "hardware driver nvml environment build libraries devices product"
         )
@@ -141,7 +142,7 @@ class TestWithAStandInFramework:
         ("variables", "code", "words"),
         [
             ({"CUDA_VISIBLE_DEVICES": "3"}, "visible-devices", "3 is not a card"),
-            ({"FAKE_NVML": "driver=550"}, "driver-too-old", "+cu126"),
+            ({"FAKE_NVML": "driver=550", "FAKE_CUDA_VERSION": "12040"}, "driver-too-old", "+cu126"),
             ({"FAKE_NVML": "fail.nvmlInitWithFlags=18", "FAKE_CUDA_INIT": "803"}, "driver-mismatch", "eboot"),
             ({"FAKE_NVML": "mig=1,mig_instances=0", "FAKE_CUDA_INIT": "100"}, "mig-no-instance", uuid(0)),
             ({"FAKE_CUDA_INIT": "34"}, "library-path", "/libcuda.so.1 is the toolkit's stub"),
@@ -264,8 +265,18 @@ class TestWithTensorFlow:
         assert codes(result) == ["card-too-new"]
 
     def test_hidden_in_code(self, machine, cudnn):
-        hide = "import tensorflow as tf; tf.config.set_visible_devices([], 'GPU')"
-        assert "tf.config.set_visible_devices" in machine.in_fit("tensorflow", hide)[0]
+        script = """
+            import sys
+            sys.modules.update(dict.fromkeys(["keras", "tf_keras", "jax", "pandas", "scipy"]))  # 10 s faster
+            import tensorflow as tf
+            from keras_gpuwatch.doctor.in_fit import why_not_on_gpu
+            tf.config.list_physical_devices()
+            print(why_not_on_gpu("tensorflow"))
+            tf.config.set_visible_devices([], "GPU")
+            print(why_not_on_gpu("tensorflow")[0])
+        """
+        before, after = machine.python("-c", textwrap.dedent(script)).stdout.splitlines()
+        assert (before, after) == ("None", "The program hid the GPU with tf.config.set_visible_devices.")
 
 
 @pytest.mark.backend("jax")

@@ -113,6 +113,15 @@ def test_a_link_to_pips_library_is_no_shadow(site, monkeypatch):
         assert installed.find_libraries([])["libcudnn.so.9"].shadowed is shadowed
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="about Linux's loader")
+def test_a_deleted_library_is_traced_to_its_only_package(site):
+    record = "nvidia/cudnn/lib/libcudnn.so.9,sha256=x,1\n"
+    write(site, {"nvidia_cudnn_cu12-9.1.0.dist-info/RECORD": record})
+    assert installed.find_libraries([])["libcudnn.so.9"].package == "nvidia-cudnn-cu12==9.1.0"
+    write(site, {"nvidia_cudnn_cu13-9.2.0.dist-info/RECORD": record})
+    assert installed.find_libraries([])["libcudnn.so.9"].package is None
+
+
 def test_the_backend_is_chosen_as_keras_chooses_it(site, monkeypatch):
     write(site, {"keras.json": "[not json"})
     assert installed.configured_backend() == "tensorflow"

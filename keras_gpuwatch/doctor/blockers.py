@@ -42,9 +42,10 @@ def unexplained(facts: Facts) -> Blocker:
         symptom = f"{backend} failed while {doing}: {attempt.error}"
     if attempt.log:
         symptom += f" It logged: {attempt.log[-1]}"
-    return Blocker(
-        "unknown",
-        "The cause is unknown: the checks of hardware, driver, environment, build and libraries found "
-        f"none. {symptom}",
-        f"None is known. Put this whole output in a bug report to {backend}.",
-    )
+    fix = f"Put this whole output in a bug report to {backend}."
+    if facts.build.target == "cuda" and facts.driver and facts.cuda_status != 0:
+        said = facts.driver.error or f"cuInit gives error {facts.cuda_status}"
+        symptom = f"CUDA does not start even without {backend}: {said}."
+        fix = f"Look at the driver, not at {backend}: run nvidia-smi, and on Linux: sudo dmesg | grep NVRM"
+    checked = "Hardware, driver, environment, build and libraries were checked"
+    return Blocker("unknown", f"{checked}, and the cause is unknown. {symptom}", f"None is known. {fix}")

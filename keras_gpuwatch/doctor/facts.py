@@ -60,6 +60,7 @@ class Library:
     on_library_path: str | None = None
     on_system: str | None = None
     other_version: str | None = None
+    package: str | None = None  # the one pip package that should hold it, as name==version
 
     @property
     def path(self) -> str | None:

@@ -4,6 +4,7 @@ import os.path
 import re
 import shlex
 import subprocess
+from collections.abc import Sequence
 
 from keras_gpuwatch.doctor.facts import DRIVER_LIBRARY, Build, Facts, Library, Machine
 
@@ -75,10 +76,28 @@ def install_gpu_build(facts: Facts, build: Build) -> str:
     return f"{pip(machine, 'uninstall', *stale)} && {install}" if stale else install
 
 
+def restore(facts: Facts, names: Sequence[str]) -> str:
+    """A plain install does nothing for a library whose package pip believes to be there."""
+    packages = [facts.libraries.get(name, Library()).package for name in names]
+    if not all(packages):
+        return install_gpu_build(facts, facts.build)
+    unique = dict.fromkeys(filter(None, packages))
+    return pip(facts.machine, "install", "--force-reinstall", "--no-deps", *unique)
+
+
+def newest_cuda(facts: Facts) -> int | None:
+    """The newest major version that the driver runs. A forward-compatibility package can raise it."""
+    known = [facts.driver.cuda_version // 1000] if facts.driver and facts.driver.cuda_version else []
+    if driver := release(facts.nvml.driver_version):
+        known.append(
+            max((major for major, oldest in OLDEST_DRIVER.items() if driver[0] >= oldest), default=10)
+        )
+    return max(known, default=None)
+
+
 def _suits_cuda_13(facts: Facts) -> bool:
-    driver = release(facts.nvml.driver_version)
     old_card = any(card.capability and card.capability < 75 for card in facts.nvml.visible)
-    return not old_card and (not driver or driver[0] >= OLDEST_DRIVER[13])
+    return not old_card and (newest_cuda(facts) or 13) >= 13
 
 
 def _install_torch(facts: Facts, pin: str) -> str:

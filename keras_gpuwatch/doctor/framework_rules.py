@@ -4,14 +4,7 @@ import re
 from collections.abc import Sequence
 
 from keras_gpuwatch.doctor import fixes
-from keras_gpuwatch.doctor.facts import (
-    NVML_NOT_FOUND,
-    Attempt,
-    Blocker,
-    Build,
-    Facts,
-    Library,
-)
+from keras_gpuwatch.doctor.facts import NVML_NOT_FOUND, Attempt, Blocker, Build, Facts, Library
 from keras_gpuwatch.doctor.fixes import release
 
 
@@ -117,20 +110,18 @@ def cuda_libraries(facts: Facts) -> Blocker | None:
         absent += re.findall(r"(lib(?:cu|nv|nccl)\w*\.so[.\d]*): cannot open", said)[:1]
     if blocker := _library_path(facts):
         return blocker
-    install = fixes.install_gpu_build(facts, build)
     if absent:
         reason = f"{build.backend} {build.version} needs {', '.join(absent)}, which could not be found."
         if others := [path for name in absent if (path := libraries.get(name, Library()).other_version)]:
             reason += f" Another version will not do: {', '.join(others)}."
-        blocker = Blocker("library-missing", reason, install)
+        blocker = Blocker("library-missing", reason, fixes.restore(facts, absent))
         # With none of its libraries, this backend was never set up for the GPU.
         return _unless_another_backend(facts, blocker) if absent == list(build.needs) else blocker
     if outdated := re.search(r"Outdated (\w+) installation", said):
         stem = f"lib{outdated[1].lower()}".replace("libcuda", "libcudart")
         path = next((path for name, path in attempt.loaded.items() if name.startswith(f"{stem}.")), "unknown")
-        return Blocker(
-            "library-version", f"The {outdated[1]} that JAX loaded is too old for it (path: {path}).", install
-        )
+        reason = f"The {outdated[1]} that JAX loaded is too old for it (path: {path})."
+        return Blocker("library-version", reason, fixes.install_gpu_build(facts, build))
     if blocker := _unloadable(facts, unloaded):
         return blocker
     nvml_absent = facts.nvml.error == NVML_NOT_FOUND and facts.cuda_status == 0 and attempt.gpus == []
@@ -160,41 +151,48 @@ def _unloadable(facts: Facts, unloaded: Sequence[str]) -> Blocker | None:
     reason = f"{build.backend} did not load {name}, although it is at {library.path}."
     if said := next((line for line in attempt.log if name in line), None):
         reason += f" The loader said: {said}"
+    if shadow := next((other for other in facts.libraries.values() if other.shadowed), None):
+        reason += f" LD_LIBRARY_PATH puts {shadow.on_library_path} before pip's copy."
+    install = fixes.install_gpu_build(facts, build)
     if facts.driver is None and fixes.mended_library_path(facts) is not None:
-        if shadow := next((other for other in facts.libraries.values() if other.shadowed), None):
-            reason += f" LD_LIBRARY_PATH puts {shadow.on_library_path} before pip's copy."
         fix = "`keras-gpuwatch doctor` tries a mended LD_LIBRARY_PATH, and gives it if it helps."
     elif library.from_pip and not library.shadowed:
-        fix = f"Uninstall the nvidia-* package that holds it, then: {fixes.install_gpu_build(facts, build)}"
-    else:
-        fix = (
-            f"Use pip's copies, with that folder off LD_LIBRARY_PATH: {fixes.install_gpu_build(facts, build)}"
+        # The file may be damaged, or it or a library that it links to may be of the wrong release.
+        fix = fixes.restore(facts, [name]) + (
+            f"\nIf that is not enough: {install}" if library.package else ""
         )
+    else:
+        fix = f"Use pip's copies, with that folder off LD_LIBRARY_PATH: {install}"
     return Blocker("library-broken", reason, fix)
 
 
 def _library_path(facts: Facts) -> Blocker | None:
     """A change to LD_LIBRARY_PATH breaks as many set-ups as it cures, so it is advised only once tried."""
     mended = fixes.mended_library_path(facts)
-    if mended is None or facts.retry is None or _progress(facts.retry) <= _progress(facts.framework):
+    if mended is None or facts.retry is None:
         return None
-    faults = [
-        f"{library.on_library_path} is found through LD_LIBRARY_PATH before pip's {library.from_pip}"
-        if library.shadowed
-        else f"{library.from_pip} is installed but was not loaded"
-        for library in fixes.astray_libraries(facts)
-    ]
-    more = f" (and {len(faults) - 1} more like it)" if len(faults) > 1 else ""
-    outcome = "computed on the GPU" if facts.retry.gpu_ms is not None else "listed the GPU"
+    progress = _progress(facts.retry, facts.build)
+    if progress <= _progress(facts.framework, facts.build):
+        return None
+    astray = fixes.astray_libraries(facts)
+    fault = f"{astray[0].from_pip} is installed but was not loaded"
+    if astray[0].shadowed:
+        fault = (
+            f"{astray[0].on_library_path} is found through LD_LIBRARY_PATH before pip's {astray[0].from_pip}"
+        )
+    alike = sum(library.shadowed == astray[0].shadowed for library in astray[1:])
+    more = f" (and {alike} more like it)" if alike else ""
+    outcome = {1: "loaded its libraries", 2: "listed the GPU", 3: "computed on the GPU"}[progress]
     return Blocker(
         "library-path",
-        f"{faults[0]}{more}. With the setting below, {facts.build.backend} {outcome}.",
+        f"{fault}{more}. With the setting below, {facts.build.backend} {outcome}.",
         fixes.set_variable(facts.machine, "LD_LIBRARY_PATH", mended),
     )
 
 
-def _progress(attempt: Attempt) -> tuple[bool, bool]:
-    return attempt.gpu_ms is not None, bool(attempt.gpus)
+def _progress(attempt: Attempt, build: Build) -> int:
+    loaded = attempt.stage != "import" and all(name in attempt.loaded for name in build.needs)
+    return 3 if attempt.gpu_ms is not None else 2 if attempt.gpus else int(loaded)
 
 
 def card_capability(facts: Facts) -> Blocker | None:

@@ -123,7 +123,7 @@ def _torch(build: Build, folder: Path) -> Build:
 
 
 def find_libraries(needs: Iterable[str]) -> dict[str, Library]:
-    """Where the driver's library, those in `needs` and all that pip installed are to be found."""
+    """Where to find the driver's library, those in `needs`, and pip's that are shadowed or deleted."""
     if sys.platform != "linux":
         return {}
     from_pip = _by_name(file for entry in sys.path for file in _files(entry, "nvidia/*/lib/lib*.so.*"))
@@ -133,16 +133,29 @@ def find_libraries(needs: Iterable[str]) -> dict[str, Library]:
     cached = re.findall(r"/[\w./+-]+/libcu\w+\.so\.\d+(?=\0)", read_text("/etc/ld.so.cache"))
     elsewhere = _by_name([*_files(sys.prefix, "lib/libcu*.so.*"), *cached])
     everywhere = {**elsewhere, **on_path, **from_pip}
+    owners = _owners()
 
     def describe(name: str) -> Library:
         siblings = re.compile(re.escape(name.partition(".")[0]) + r"\.so\.\d+")
         others = (path for other, path in everywhere.items() if other != name and siblings.fullmatch(other))
         pip, path = from_pip.get(name), on_path.get(name)
         same_file = pip and path and os.path.realpath(pip) == os.path.realpath(path)
-        return Library(pip, pip if same_file else path, elsewhere.get(name), next(others, None))
+        return Library(
+            pip, pip if same_file else path, elsewhere.get(name), next(others, None), owners.get(name)
+        )
 
-    shadowed = sorted(from_pip.keys() & on_path.keys())
-    return {name: describe(name) for name in (DRIVER_LIBRARY, *needs, *shadowed)}
+    shadowed, deleted = from_pip.keys() & on_path.keys(), owners.keys() - from_pip.keys()
+    return {name: describe(name) for name in (DRIVER_LIBRARY, *needs, *sorted(shadowed | deleted))}
+
+
+def _owners() -> dict[str, str | None]:
+    """The package that lists each library, or None where two do, as cuDNN's for CUDA 12 and 13 do."""
+    owners: dict[str, str | None] = {}
+    for record in {file for entry in sys.path for file in _files(entry, "nvidia_*.dist-info/RECORD")}:
+        package = Path(record).parent.stem.replace("-", "==").replace("_", "-")
+        for name in re.findall(r"^nvidia/\w+/lib/(lib[\w-]+\.so\.\d+),", read_text(record), re.M):
+            owners[name] = package if owners.get(name, package) == package else None
+    return owners
 
 
 def loaded_libraries() -> dict[str, str]:

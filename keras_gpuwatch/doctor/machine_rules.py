@@ -15,7 +15,6 @@ from keras_gpuwatch.doctor.facts import (
     Facts,
     Nvml,
 )
-from keras_gpuwatch.doctor.fixes import release
 
 # Codes from cuda.h.
 CUDA_STUB, CUDA_NOT_READY, CUDA_MISMATCH, CUDA_NO_COMPAT, CUDA_UNKNOWN = 34, 802, 803, 804, 999
@@ -146,19 +145,18 @@ def cuda_start(facts: Facts) -> Blocker | None:
 
 
 def old_driver(facts: Facts) -> Blocker | None:
-    build, driver = facts.build, release(facts.nvml.driver_version)
-    needed = fixes.OLDEST_DRIVER.get(build.cuda_major or 0)
-    if not needed or not driver or driver[0] >= needed or facts.machine.jetson:
+    build, newest = facts.build, fixes.newest_cuda(facts)
+    if not newest or build.cuda_major not in fixes.OLDEST_DRIVER or newest >= build.cuda_major:
         return None
-    # NVIDIA's forward-compatibility package lets an old driver run a newer CUDA.
-    supported = (facts.driver.cuda_version or 0) // 1000 if facts.driver else 0
-    if supported >= (build.cuda_major or 0) or "/compat/" in facts.framework.loaded.get(DRIVER_LIBRARY, ""):
+    # Inside fit, its path is the only sign of a forward-compatibility package.
+    if facts.machine.jetson or "/compat/" in facts.framework.loaded.get(DRIVER_LIBRARY, ""):
         return None
-    has_older_build = build.backend != "tensorflow" and driver[0] >= fixes.OLDEST_DRIVER[12]
+    has_older_build = build.backend != "tensorflow" and newest >= 12
     return Blocker(
         "driver-too-old",
         f"{build.backend} {build.version} is built for CUDA {build.cuda_major}, which needs driver "
-        f"{needed} or newer. This one is {facts.nvml.driver_version}.",
+        f"{fixes.OLDEST_DRIVER[build.cuda_major]} or newer. "
+        f"This one is {facts.nvml.driver_version or f'for CUDA {newest}'}.",
         fixes.install_gpu_build(facts, build) if has_older_build else fixes.install_driver(facts.machine),
     )
 

@@ -24,9 +24,10 @@ def as_text(facts: Facts, blockers: Sequence[Blocker]) -> str:
     lines = [
         f"{marks[ok]}  {name:<12} {_line(seen)}" for name, (ok, seen) in _checks(facts, blockers).items()
     ]
-    lines += ["", f"{facts.build.backend} {'cannot' if blockers else 'can'} train on a GPU here."]
+    backend, order = facts.build.backend, " Fix these in order." * (len(blockers) > 1)
+    lines += ["", f"{backend} {'cannot' if blockers else 'can'} train on a GPU here.{order}"]
     if facts.keras_is_set_to:
-        lines.append(f"Keras is set to {_line(facts.keras_is_set_to)}, not to this. KERAS_BACKEND chooses.")
+        lines.append(f"Note: Keras will use {_line(facts.keras_is_set_to)} unless KERAS_BACKEND={backend}.")
     for number, blocker in enumerate(blockers, 1):
         # Never wrapped, so that a command can be copied whole.
         fix = "\n        ".join(map(plain, blocker.fix.split("\n")))
@@ -41,6 +42,7 @@ def _line(text: str) -> str:
 def as_json(facts: Facts, blockers: Sequence[Blocker]) -> str:
     result = {
         "backend": facts.build.backend,
+        "keras_backend": facts.keras_is_set_to or facts.build.backend,
         "can_train_on_gpu": not blockers,
         "checks": {name: {"ok": ok, "detail": seen} for name, (ok, seen) in _checks(facts, blockers).items()},
         "blockers": [asdict(blocker) for blocker in blockers],

@@ -3,7 +3,7 @@
  * FAKE_CUDA_INIT        what cuInit returns (default 0)
  * FAKE_CUDA_HANG        if set, cuInit never returns
  * FAKE_CUDA_CAPABILITY  major * 10 + minor (default 80)
- * FAKE_CUDA_VERSION     what cuDriverGetVersion gives (default 12080)
+ * FAKE_CUDA_VERSION     what cuDriverGetVersion gives (default 13000)
  *
  * It has one card. As with the real driver, CUDA_VISIBLE_DEVICES can hide it.
  */
@@ -25,7 +25,7 @@ int cuInit(unsigned flags) {
     return setting("FAKE_CUDA_INIT", visible && visible[0] != '0' ? NO_DEVICE : SUCCESS);
 }
 
-int cuDriverGetVersion(int *version) { *version = setting("FAKE_CUDA_VERSION", 12080); return SUCCESS; }
+int cuDriverGetVersion(int *version) { *version = setting("FAKE_CUDA_VERSION", 13000); return SUCCESS; }
 int cuDeviceGetCount(int *count) { *count = 1; return SUCCESS; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return SUCCESS; }
 int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "Fake GPU"); return SUCCESS; }
