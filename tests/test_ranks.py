@@ -64,7 +64,7 @@ def test_a_throttled_card_is_named_although_all_steps_take_as_long():
 def test_a_fault_of_all_ranks_is_no_straggler_and_is_said_once():
     (finding,) = merged(*(starved(rank, 3, findings=(STARVED,)) for rank in range(3))).findings
     assert finding.code == "input-bound"
-    assert finding.message.startswith("[ranks 0-2, worst on 0]")
+    assert finding.message.startswith("[ranks 0-2, shown for 0]")
 
 
 def test_an_unmeasured_wait_is_not_taken_for_none():

@@ -101,3 +101,13 @@ def test_the_plot_has_a_panel_for_each_thing_measured(run, titles):
     panels = Report(run).plot().axes
     assert [panel.get_title("left") for panel in panels] == titles
     assert panels[-1].lines[0].get_ydata().min() >= 50
+
+
+def test_the_plot_covers_a_run_whose_early_rows_were_thinned_away():
+    run = made_up_run(epochs=100)
+    run = replace(
+        run, steps={name: rows[-40:] for name, rows in run.steps.items()}, readings=run.readings[-9:]
+    )
+    busy, wait, _, step = (panel.lines[0] for panel in Report(run).plot().axes)
+    for line, level in ((busy, 60), (wait, 40), (step, 50)):
+        assert line.get_xdata()[0] < 3 and line.get_ydata() == pytest.approx(level)

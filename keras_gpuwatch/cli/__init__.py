@@ -52,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _demo(_: argparse.Namespace) -> int:
     from keras_gpuwatch import demo  # imports Keras
 
-    return demo.main()
+    status: int = demo.main()
+    return status
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -187,7 +187,7 @@ def _own_findings(runs: Sequence[Run]) -> list[Finding]:
     for cases in by_code.values():
         rank, finding = max(cases, key=lambda case: (case[1].severity == "warning", case[1].speedup or 0))
         ranks = {rank for rank, _ in cases}
-        label = _named(ranks) + (f", worst on {rank}" if len(ranks) > 1 else "")
+        label = _named(ranks) + (f", shown for {rank}" if len(ranks) > 1 else "")
         merged.append(replace(finding, message=f"[{label}] {finding.message}"))
     return sorted(merged, key=lambda finding: (finding.severity != "warning", -(finding.speedup or 0)))
 

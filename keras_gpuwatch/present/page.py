@@ -50,7 +50,7 @@ def of_run(run: Run, whole_page: bool = True) -> str:
     budget = [
         (phase, "not measured" if seconds is None else text.duration(seconds), _share(seconds, totals.wall))
         for phase, seconds in summary.budget(totals, run.wait_measured).items()
-        if seconds != 0 or phase == "input wait"
+        if phase == "input wait" or (seconds or 0) >= 0.005
     ]
     return _TEMPLATES.get_template("page.html").render(
         whole_page=whole_page,
@@ -118,7 +118,11 @@ def _epochs(run: Run) -> list[Sequence[str]]:
     ]
     if len(shown) < len(run.epochs):
         rows.insert(half, [f"{len(run.epochs) - len(shown):,} more in report.epochs"])
-    return [["Epoch", "Time", "Batches", *(title for title, _ in columns.values())], *rows] if rows else []
+    return (
+        [["Epoch", "Time", "Steady batches", *(title for title, _ in columns.values())], *rows]
+        if rows
+        else []
+    )
 
 
 def _environment(run: Run) -> list[tuple[str, str]]:

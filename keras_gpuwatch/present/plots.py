@@ -4,6 +4,7 @@ No text of the user's goes into a figure: matplotlib would read a `$` in it as m
 """
 
 import io
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from keras_gpuwatch import summary
 from keras_gpuwatch.present import tables
 from keras_gpuwatch.records import Run
 
 _POINTS = 250  # a line: about one in four pixels
+_MOST_READINGS = 2000  # More may have been thinned.
 _MOST_MARKS = 60  # More epoch lines than this would be a grey wall.
 _BLUE, _ORANGE, _GREEN, _GREY = "#2a6fbb", "#d9730d", "#3a9a5c", "#6b7280"
 
@@ -37,6 +40,8 @@ def timeline(run: Run, width_inches: float = 9) -> Figure:
     unit, seconds = ("seconds", 1) if wall < 600 else ("minutes", 60) if wall < 18_000 else ("hours", 3600)
     samples, steps = tables.samples(run), tables.steps(run)
     steps = steps[~steps["compiled"]]
+    thinned = len(steps) < run.totals.batches or len(samples) > _MOST_READINGS
+    pace, busy = _from_marks(run) if thinned else (steps, samples)
     levels = pd.DataFrame(
         [(mark.wall, mark.allocator_mb, mark.host_mb) for mark in run.marks],
         columns=["time_s", "tensors on the GPU", "host"],
@@ -58,20 +63,21 @@ def timeline(run: Run, width_inches: float = 9) -> Figure:
     panels: list[Axes] = list(figure.subplots(len(titles), sharex=True, squeeze=False)[:, 0])
     unfilled = iter(panels)
 
-    by_step = binned(steps, "end_s")
+    by_step = binned(pace, "end_s")
     if on_gpu:
         panel = next(unfilled)
-        for gpu, readings in samples.groupby("gpu"):
+        for gpu, readings in busy.groupby("gpu"):
             _line(panel, binned(readings, "time_s")["gpu_util_pct"].mean(), label=f"GPU {gpu}")
     if with_wait:
-        _line(next(unfilled), 100 * by_step["input_wait_ms"].sum() / by_step["step_ms"].sum(), color=_ORANGE)
+        waits = 100 * by_step["input_wait_ms"].sum() / by_step["step_ms"].sum()
+        _line(next(unfilled), waits, color=_ORANGE)
     if memory:
         panel = next(unfilled)
         for name, line in memory.items():
             _line(panel, line, label=name)
-    times = by_step["step_ms"]
-    _line(panels[-1], times.median(), color=_BLUE, label="median")
+    _line(panels[-1], by_step["step_ms"].mean(), color=_BLUE, label="mean")
     if len(steps):
+        times = binned(steps, "end_s")["step_ms"]
         low, high = times.min(), times.max()
         panels[-1].fill_between(low.index, low, high, color=_BLUE, alpha=0.2, linewidth=0, label="range")
     else:
@@ -80,9 +86,24 @@ def timeline(run: Run, width_inches: float = 9) -> Figure:
     for panel, title in zip(panels, titles, strict=True):
         _finish(panel, title)
         panel.set_xlim(0, wall / seconds)
-    panels[-1].set_xlabel(f"{unit} since training began", fontsize=9)
-    _mark_epochs(figure, panels, run, seconds)
+    key = _mark_epochs(panels, run, seconds)
+    panels[-1].set_xlabel(f"{unit} since training began\n{key}", fontsize=9)
     return figure
+
+
+def _from_marks(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Stand-ins for steps and readings. Thinning leaves few early rows, but the marks cover all of a run."""
+    pace, busy = [], []
+    for earlier, later in pairwise(run.marks):
+        stretch = summary.between(earlier, later)
+        if stretch.batches:
+            pace.append((later.wall, summary.step_ms(stretch), 1000 * stretch.wait / stretch.batches))
+            for number, gpu in zip(tables.gpu_numbers(run), stretch.gpus, strict=False):
+                busy.append((later.wall, number, gpu.mean("util_pct")))
+    return (
+        pd.DataFrame(pace, columns=["end_s", "step_ms", "input_wait_ms"], dtype=float),
+        pd.DataFrame(busy, columns=["time_s", "gpu", "gpu_util_pct"], dtype=float).astype({"gpu": int}),
+    )
 
 
 def _line(panel: Axes, line: pd.Series, **style: Any) -> None:
@@ -103,7 +124,8 @@ def _finish(panel: Axes, title: str) -> None:
         panel.legend(loc="upper right", ncols=4, fontsize=8, frameon=False, **spacing)
 
 
-def _mark_epochs(figure: Figure, panels: list[Axes], run: Run, seconds: float) -> None:
+def _mark_epochs(panels: list[Axes], run: Run, seconds: float) -> str:
+    """Returns the key to the marks."""
     every = max(1, -(-len(run.epochs) // _MOST_MARKS))
     epochs = run.epochs[every - 1 :: every]
     ends = np.array([epoch.end_s for epoch in epochs]) / seconds
@@ -114,9 +136,7 @@ def _mark_epochs(figure: Figure, panels: list[Axes], run: Run, seconds: float) -
     ]
     for panel in panels:
         across: dict[str, Any] = {"transform": panel.get_xaxis_transform(), "zorder": 0}
-        lines = panel.vlines(ends, 0, 1, colors=_GREY, linestyles="dotted", linewidth=0.8, **across)
-        bars = panel.broken_barh(spans, (0, 1), facecolor=_GREEN, alpha=0.2, **across)
-    if epochs:
-        handles = [lines, bars][: 1 + bool(spans)]
-        names = ["end of an epoch" if every == 1 else f"every {every:,} epochs", "validation"][: len(handles)]
-        figure.legend(handles, names, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
+        panel.vlines(ends, 0, 1, colors=_GREY, linestyles="dotted", linewidth=0.8, **across)
+        panel.broken_barh(spans, (0, 1), facecolor=_GREEN, alpha=0.2, **across)
+    dotted = "end of an epoch" if every == 1 else f"every {every:,} epochs"
+    return f"dotted: {dotted}" * bool(epochs) + "; green: validation" * bool(spans)

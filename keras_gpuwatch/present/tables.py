@@ -36,11 +36,14 @@ def time(run: Run) -> pd.DataFrame:
     return pd.DataFrame({"phase": list(phases), "seconds": np.array(list(phases.values()), float)})
 
 
+def gpu_numbers(run: Run) -> list[int]:
+    return [place if card.index is None else card.index for place, card in enumerate(run.cards)]
+
+
 def samples(run: Run) -> pd.DataFrame:
     frame = _frame(run.readings, Reading).rename(columns=_RENAMED)
-    numbers = [place if card.index is None else card.index for place, card in enumerate(run.cards)]
     frame.insert(2, "uuid", np.array([card.uuid for card in run.cards], object)[frame["gpu"]])
-    frame["gpu"] = np.array(numbers, int)[frame["gpu"]]
+    frame["gpu"] = np.array(gpu_numbers(run), int)[frame["gpu"]]
     return frame
 
 
