@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from keras_gpuwatch.trials.result import Trial
 
 _WIDTH = 100
+_OUT_OF_TIME = "did not fit in the budget; raise budget_seconds"
+_NAMES = {"baseline": "as it is (batch {value})", "input": "input ({value})", "together": "{value}"}
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,12 @@ def progress(deadline: float, silent: bool) -> Iterator[Callable[[str, Any], Non
 
 def as_text(rows: Sequence[Trial], advice: Sequence[Advice], notes: Sequence[str]) -> str:
     table = _table(rows)
-    width = table["Trial"].str.len().max()
-    lines = [table.to_string(index=False, formatters={"Trial": lambda name: name.ljust(width)}), ""]
+    # Changes made together get a line each, which keeps the table within a terminal's width.
+    names = [name.replace(", ", ",\n  ").split("\n") for name in ("Trial", *table.pop("Trial"))]
+    width, lines = max(len(part) for name in names for part in name), []
+    for (first, *rest), figures in zip(names, table.to_string(index=False).splitlines(), strict=True):
+        lines += [f"{first:<{width}}  {figures}", *rest]
+    lines.append("")
     for heading, code in _recommendations(rows, advice):
         lines += [textwrap.fill(heading, _WIDTH), *(f"    {line}" for line in code), ""]
     for line in _remarks(rows, notes):
@@ -92,12 +98,11 @@ def plot(rows: Sequence[Trial]) -> Any:
 
 
 def _name(setting: str, value: Any) -> str:
-    if setting in ("baseline", "input", "together"):
-        return f"as it is (batch {value})" if setting == "baseline" else f"{setting}: {value}"
-    return setting if value is None else f"{setting}={value}"
+    form = _NAMES.get(setting, "{setting}" if value is None else "{setting}={value}")
+    return form.format(setting=setting, value=value)
 
 
-def _number(value: float, unit: str = "") -> str:
+def number(value: float, unit: str = "") -> str:
     if math.isnan(value):
         return "-"
     return f"{value:,.0f}{unit}" if value >= 100 else f"{value:.{3 if value >= 1 else 2}g}{unit}"
@@ -106,8 +111,8 @@ def _number(value: float, unit: str = "") -> str:
 def _speedup(row: Trial) -> str:
     if math.isnan(row.speedup):
         return "-"
-    gain = "none" if row.verdict == "no change" else _number(row.speedup, "x")
-    return f"{gain} ({_number(row.speedup_low)} to {_number(row.speedup_high)})"
+    gain = "none" if row.verdict == "no change" else number(row.speedup, "x")
+    return f"{gain} ({number(row.speedup_low)} to {number(row.speedup_high)})"
 
 
 def _table(rows: Sequence[Trial]) -> pd.DataFrame:
@@ -115,12 +120,12 @@ def _table(rows: Sequence[Trial]) -> pd.DataFrame:
     table = pd.DataFrame(
         {
             "Trial": _name(row.setting, row.value),
-            "Samples/s": _number(row.samples_per_sec),
+            "Samples/s": number(row.samples_per_sec),
             "Speed-up (range)": _speedup(row),
-            "Epoch": _number(row.epoch_seconds, " s"),
-            "Compile": _number(round(row.compile_seconds, 1), " s"),
-            "GPU memory": _number(row.gpu_mem_mb, " MB"),
-            "GPU busy": _number(round(row.gpu_util_pct, 0), "%"),
+            "Epoch": number(row.epoch_seconds, " s"),
+            "Compile": number(round(row.compile_seconds, 1), " s"),
+            "GPU memory": number(row.gpu_mem_mb, " MB"),
+            "GPU busy": number(round(row.gpu_util_pct, 0), "%"),
             "Training": "changes" if row.changes_training else "same",
         }
         for row in timed
@@ -132,12 +137,11 @@ def _remarks(rows: Sequence[Trial], notes: Sequence[str]) -> list[str]:
     names: dict[str, list[str]] = {}
     for row in rows:
         lead = {"failed": "failed: ", "does not apply": "not tried: "}.get(row.verdict, "")
-        remark = "did not fit in the budget" if row.verdict == "out of time" else lead + row.note
+        remark = _OUT_OF_TIME if row.verdict == "out of time" else lead + row.note
         if remark:
-            names.setdefault(remark, []).append(_name(row.setting, row.value))
-    return [plain(f"{', '.join(named)}: {remark}.") for remark, named in names.items()] + list(
-        map(plain, notes)
-    )
+            names.setdefault(remark, []).append(_name(row.setting, row.value).replace(", ", " + "))
+    remarks = [f"{', '.join(named)}: {remark.rstrip('.')}." for remark, named in names.items()]
+    return list(map(plain, (*remarks, *notes)))
 
 
 def _recommendations(rows: Sequence[Trial], advice: Sequence[Advice]) -> list[tuple[str, list[str]]]:
@@ -149,20 +153,16 @@ def _recommendations(rows: Sequence[Trial], advice: Sequence[Advice]) -> list[tu
     reached = max((item.trial.speedup for item in advice if not item.trial.changes_training), default=1)
     for row in rows:
         if "input" in row.changes and row.verdict == "faster" and row.speedup_low > 1.25 * reached:
-            sections.append(
-                (f"A faster input could make training up to {_number(row.speedup, 'x')} faster.", [])
-            )
+            sections.append((f"A faster input is worth up to {number(row.speedup, 'x')} in all.", []))
     return sections
 
 
 def _heading(advice: Advice) -> str:
     trial, baseline = advice.trial, advice.baseline
     title = "Best overall, which can change" if trial.changes_training else "Best that does not change"
-    text = f"{title} what the model learns: {_number(trial.speedup, 'x')} faster."
-    extra, saved = (
-        trial.compile_seconds - baseline.compile_seconds,
-        baseline.epoch_seconds - trial.epoch_seconds,
-    )
+    text = f"{title} what the model learns: {number(trial.speedup, 'x')} faster."
+    extra = trial.compile_seconds - baseline.compile_seconds
+    saved = baseline.epoch_seconds - trial.epoch_seconds
     if extra > 1 and extra > saved > 0:
         text += f" It compiles for {extra:.0f} s longer, so it pays from epoch {math.ceil(extra / saved)} on."
     return text
@@ -189,9 +189,7 @@ def _code(advice: Advice) -> list[str]:
         fitting += [f"steps_per_epoch={advice.steps_per_epoch}"] if advice.steps_per_epoch else []
         growth = size / advice.baseline.value
         remarks.append(f"An epoch makes {growth:g} times fewer updates, so tune the learning rate again.")
-        remarks.append(
-            f"Try up to {growth:g}x with SGD or {growth**0.5:.2g}x with Adam; watch the validation loss."
-        )
+        remarks.append(f"Raise it in steps, at most {growth:g}x with SGD or {growth**0.5:.2g}x with Adam.")
     if "prefetch" in changes:
         lines.append("dataset = dataset.prefetch(tf.data.AUTOTUNE)")
     if kind == "DataLoader":
@@ -199,11 +197,10 @@ def _code(advice: Advice) -> list[str]:
         if given := [f"{name}={value}" for name, value in options.items() if value]:
             lines.append(f"loader = DataLoader(..., {', '.join(given)})")
     elif "workers" in changes:
-        (fitting if advice.is_keras_2 else lines).append(
-            f"workers={changes['workers']}"
-            if advice.is_keras_2
-            else f"dataset.workers = {changes['workers']}"
-        )
+        if advice.is_keras_2:
+            fitting.append(f"workers={changes['workers']}")
+        else:
+            lines.append(f"dataset.workers = {changes['workers']}")
         remarks.append("Workers are threads: __getitem__ must be safe to call from several at once.")
     for method, arguments in (("compile", compiling), ("fit", fitting)):
         lines += [f"model.{method}(..., {', '.join(arguments)})"] if arguments else []

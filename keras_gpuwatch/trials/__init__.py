@@ -132,7 +132,7 @@ def _result(bench: Bench) -> WhatIfResult:
         verdict="measured",
         samples_per_sec=rate,
         epoch_seconds=(source.samples_per_epoch or NAN) / rate,
-        note=f"{1 / source.seconds_per_batch:,.1f} batches a second with no model",
+        note=f"{present.number(1 / source.seconds_per_batch)} batches a second with no model",
     )
     baseline, *trials = (bench.row(run) for run in (bench.baseline, *bench.runs))
     same, overall = best(trials, may_change_training=False), best(trials, may_change_training=True)
@@ -164,6 +164,4 @@ def _result(bench: Bench) -> WhatIfResult:
         notes.append("JAX keeps one memory peak a process, so only trials that exceed it show theirs.")
     if bench.why_no_utilization:
         notes.append(f"GPU utilisation is unknown: {bench.why_no_utilization}.")
-    if any(trial.verdict == "out of time" for trial in (baseline, *trials)):
-        notes.append("Some trials did not fit in the budget. Raise budget_seconds to run them.")
     return WhatIfResult((baseline, alone, *trials), tuple(advice), tuple(notes))

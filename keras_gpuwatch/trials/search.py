@@ -13,6 +13,7 @@ from keras_gpuwatch.trials.state import is_a
 _FEWEST_STEPS_AN_EPOCH = 4
 # steps_per_execution saves under a millisecond a step. Calls of this length have all of that gain.
 _LONGEST_CALL_SECONDS = 0.2
+_SHORT_STEP_SECONDS = 0.02  # Of a longer step, that millisecond is under 5%.
 # A recommendation is timed this often in all, because the best of many timings is partly luck.
 _ROUNDS_TO_RECOMMEND = 9
 # With less noise than this, three rounds already resolve the smallest gain that is reported.
@@ -24,17 +25,26 @@ def run_trials(bench: Bench, has_batch_callbacks: bool) -> None:
     reserve = min(max(left / 5, 1.5 * bench.expected_seconds({})), left / 3)  # For the best changes together.
     if bench.settings["run_eagerly"]:
         _eager_off(bench)
-    ceiling = bench.measure(Trial("input", "perfect", {"input": "perfect"}))
-    waits_for_input = bench.row(ceiling).verdict == "faster"
+    # Where the input is quick or the step long, these two trials gain little and go last.
+    step_seconds = bench.source.batch_size / bench.row(bench.baseline).samples_per_sec
+    input_first = bench.source.seconds_per_batch > step_seconds / 10
+    grouping_first = step_seconds < _SHORT_STEP_SECONDS
+    ceiling = Trial("input", "perfect", {"input": "perfect"})
+    waits_for_input = input_first and bench.row(bench.measure(ceiling)).verdict == "faster"
     if waits_for_input:
         _input_fixes(bench, reserve)
-    _steps_per_execution(bench, has_batch_callbacks)
+    if grouping_first:
+        _steps_per_execution(bench, has_batch_callbacks, 0)
     _batch_sizes(bench, keeping=reserve + (bench.seconds_left() - reserve) / 5)
     _precision_and_device(bench, reserve)
     # Compiling is a promising change except on torch, where it would use up the budget.
     jit_first = not bench.settings["jit_compile"] and bench.keras.backend != "torch"
     if jit_first:
         _jit_compile(bench, reserve)
+    if not grouping_first:
+        _steps_per_execution(bench, has_batch_callbacks, reserve)
+    if not input_first:
+        bench.measure(ceiling, reserve)
     if not waits_for_input:
         _input_fixes(bench, reserve)
     _together(bench)
@@ -93,13 +103,13 @@ def _steps_to_group(bench: Bench, batch_size: int, samples_per_sec: float) -> in
     return max((n for n in choices if n > bench.settings["steps_per_execution"]), default=None)
 
 
-def _steps_per_execution(bench: Bench, has_batch_callbacks: bool) -> None:
+def _steps_per_execution(bench: Bench, has_batch_callbacks: bool, keeping: float) -> None:
     trial = Trial("steps_per_execution", changes_training=has_batch_callbacks)
     if not bench.baseline_rates:
         bench.measure(trial)
     elif steps := _steps_to_group(bench, bench.source.batch_size, statistics.median(bench.baseline_rates)):
         note = "your callbacks' batch hooks would run less often" if has_batch_callbacks else ""
-        bench.measure(replace(trial, value=steps, changes={"steps_per_execution": steps}, note=note))
+        bench.measure(replace(trial, value=steps, changes={"steps_per_execution": steps}, note=note), keeping)
     else:
         bench.skip(trial, "the steps are too long, too few or already grouped")
 
