@@ -58,7 +58,9 @@ class Finding:
 
     def __str__(self) -> str:
         gain = f"up to {self.speedup:.1f}x faster. " if self.speedup else ""
-        cost = "This can change what the model learns." if self.changes_training else "Training stays the same."
+        cost = (
+            "This can change what the model learns." if self.changes_training else "Training stays the same."
+        )
         message = self.message.replace("\n", "\n  ")
         advice = self.advice.replace("\n", "\n           ")
         expect = f"\n  Expect:  {gain}{cost}" if gain or self.changes_training else ""
@@ -149,6 +151,8 @@ class ModelFacts:
     jit_compile: bool = False
     steps_per_execution: int = 1
     deterministic: bool = False
+    lstm: bool = False
+    rnn_dropout: bool = False
     slow_rnns: tuple[SlowRnn, ...] = ()
 
 
@@ -177,12 +181,14 @@ class InputFacts:
     batches: int | None = None  # in one pass over the data
     rows: int | None = None  # samples in one pass
     steps_per_epoch: int | None = None  # only if the user passed it
+    endless: bool = False  # whether it starts again after a pass
     workers: int = 0
     processes: bool = False  # whether the workers are processes
     persistent_workers: bool = False
     cached: bool = False
     on_disk: bool = False  # memory-mapped or HDF5 arrays
     float64: bool = False
+    size_mb: float | None = None  # of arrays
     stages: tuple[Stage, ...] = ()  # source first
     prefetched: bool = False  # by the user, by Keras or by tf.data itself
 
@@ -315,7 +321,8 @@ class Run:
     input_profile: InputProfile = InputProfile()
     batch_size: int | None = None  # over all replicas
     wait_measured: bool = True
-    marks: tuple[Totals, ...] = (Totals(),)  # about one a second, thinned; the last is the whole run
+    threshold_pct: float = 10  # of input wait
+    marks: tuple[Totals, ...] = (Totals(),)  # four a second, the older thinned; the last is the whole run
     compiled_shapes: tuple[str, ...] = ()  # the latest few
     last_compiled_batch: int = 0  # steady batches done by then
     cards: tuple[Card, ...] = ()

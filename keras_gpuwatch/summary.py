@@ -33,6 +33,15 @@ def between(earlier: Totals, later: Totals) -> Totals:
     )
 
 
+def thinned(marks: list[Totals]) -> list[Totals]:
+    """At most 400 marks: the latest 120 all, and the older ones evenly spread over the run."""
+    if len(marks) <= 400:
+        return marks
+    older, gap = marks[:-120], marks[-120].wall / 140
+    firsts = {int(mark.wall / gap): mark for mark in reversed(older)}
+    return [*reversed(firsts.values()), *marks[-120:]]
+
+
 def _metrics(reading: Reading) -> dict[str, float]:
     values = {name: value for name in _AVERAGED if (value := getattr(reading, name)) is not None}
     if reading.throttle_reasons is not None:

@@ -20,7 +20,9 @@ def pytest_runtest_setup(item):
     only = item.get_closest_marker("backend")
     if only and BACKEND not in only.args:
         pytest.skip(f"for {' and '.join(only.args)}")
-    if item.get_closest_marker("gpu") and not (item.config.option.markexpr == "gpu" and shutil.which("nvidia-smi")):
+    if item.get_closest_marker("gpu") and not (
+        item.config.option.markexpr == "gpu" and shutil.which("nvidia-smi")
+    ):
         pytest.skip("needs an NVIDIA GPU and `pytest -m gpu`")
 
 

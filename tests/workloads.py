@@ -102,7 +102,9 @@ def augmenting_generator(images=256, steps_per_epoch=40):
         augmenter = keras.preprocessing.image.ImageDataGenerator
     else:
         from keras.src.legacy.preprocessing.image import ImageDataGenerator as augmenter
-    flow = augmenter(shear_range=0.2, zoom_range=0.2, horizontal_flip=True).flow(pixels, labels, batch_size=32)
+    flow = augmenter(shear_range=0.2, zoom_range=0.2, horizontal_flip=True).flow(
+        pixels, labels, batch_size=32
+    )
 
     def augmented():
         while True:

@@ -9,7 +9,9 @@ _MOST_SHAPES = 10_000
 
 def _shapes(data: Any) -> list[tuple[int, ...]]:
     if isinstance(data, (tuple, list, dict)):
-        return [shape for item in (data.values() if isinstance(data, dict) else data) for shape in _shapes(item)]
+        return [
+            shape for item in (data.values() if isinstance(data, dict) else data) for shape in _shapes(item)
+        ]
     shape = getattr(data, "shape", None)
     return [] if shape is None else [tuple(shape)]
 

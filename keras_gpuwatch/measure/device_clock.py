@@ -30,15 +30,17 @@ class _Step:
 
 
 class DeviceClock:
-    def __init__(self, read_pending: Callable[[Any], Pending | None] | None, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, read_pending: Callable[[Any], Pending | None] | None, clock: Callable[[], float]
+    ) -> None:
         self.alert = _ALERT_STEPS
-        self._read_pending, self._clock = read_pending, clock
+        self.read_pending, self._clock = read_pending, clock
         self._step: _Step | None = None  # the latest, unless it is known to be done
         self._queue: SimpleQueue[_Step | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def dispatched(self, logs: Any) -> None:
-        pending = self._read_pending(logs) if self._read_pending else None
+        pending = self.read_pending(logs) if self.read_pending else None
         self._step = step = _Step(*pending) if pending and not pending[0]() else None
         if self.alert:
             self.alert -= 1
@@ -73,7 +75,7 @@ class DeviceClock:
         return max(0.0, min(end, end if step.done_at is None else step.done_at) - start)
 
     def stop(self) -> None:
-        self._step = self._read_pending = None
+        self._step = self.read_pending = None
         if self._thread:
             self._queue.put(None)
             self._thread.join(0.05)

@@ -83,7 +83,9 @@ class TimedCallback:
         lock = terminal if is_a(callback, "ProgbarLogger") else nullcontext()
         for hook in (*_BATCH_HOOKS, *_OTHER_HOOKS):
             alias = hook.replace("_train", "") if hook in _BATCH_HOOKS else hook
-            unused = all(getattr(getattr(callback, name, None), "_is_default", False) for name in (hook, alias))
+            unused = all(
+                getattr(getattr(callback, name, None), "_is_default", False) for name in (hook, alias)
+            )
             if hasattr(callback, hook):
                 setattr(self, hook, getattr(callback, hook) if unused else self._timed(hook, timer, lock))
 

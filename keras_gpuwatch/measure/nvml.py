@@ -279,7 +279,9 @@ def _survey_card(handle: Any) -> SurveyedCard:
     memory = _optional(_memory, handle)
     mig_enabled = bool((_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0])
     slots = range(_optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0) if mig_enabled else ()
-    instances = filter(None, (_optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, i) for i in slots))
+    instances = filter(
+        None, (_optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, i) for i in slots)
+    )
     processes = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
     own = _own_ids()
     return SurveyedCard(

@@ -98,7 +98,9 @@ class TfFetch:
             self.iterator = iterator
             if not self._in_graph:
                 pull = "_next_internal" if isinstance(iterator, tf.data.Iterator) else "get_next"
-                timed = {name: self._timed(getattr(iterator, name)) for name in ("get_next_as_optional", pull)}
+                timed = {
+                    name: self._timed(getattr(iterator, name)) for name in ("get_next_as_optional", pull)
+                }
                 self._restore = override(iterator, **timed)
         if not self._in_graph:
             return None
@@ -168,9 +170,14 @@ class _Relay:
         self._spec, self._deterministic = source.element_spec, deterministic()
         self._device = source._iterator_resource.device
         self._connected = None
-        types, shapes = structure.get_flat_tensor_types(self._spec), structure.get_flat_tensor_shapes(self._spec)
+        types, shapes = (
+            structure.get_flat_tensor_types(self._spec),
+            structure.get_flat_tensor_shapes(self._spec),
+        )
         signature = {"output_types": types, "output_shapes": shapes}
-        dense = next((i for i, shape in enumerate(shapes) if types[i] != tf.variant and shape.rank != 0), None)
+        dense = next(
+            (i for i, shape in enumerate(shapes) if types[i] != tf.variant and shape.rank != 0), None
+        )
         # tf.timestamp refuses to run under op determinism.
         now = (lambda: tf.numpy_function(time.time, [], tf.float64)) if self._deterministic else tf.timestamp
 
@@ -196,7 +203,9 @@ class _Relay:
         with tf.device(self._device):
             # Bare handles, since under a strategy's scope a tf.Variable would be mirrored.
             self._slot = _ops.VarHandleOp(dtype=tf.variant, shape=[], shared_name=context.anonymous_name())
-            self._tally = _ops.VarHandleOp(dtype=tf.float64, shape=[None], shared_name=context.anonymous_name())
+            self._tally = _ops.VarHandleOp(
+                dtype=tf.float64, shape=[None], shared_name=context.anonymous_name()
+            )
             _ops.AssignVariableOp(resource=self._tally, value=tf.zeros([3], tf.float64))
             self._pull = tf.function(pull, autograph=False).get_concrete_function(
                 tf.TensorSpec([], tf.int64), handle_spec, handle_spec

@@ -67,6 +67,10 @@ class Timer:
         if self.phase == "between epochs":
             self._epoch_callbacks[name] += seconds
 
+    def charge_start_up(self, name: str) -> None:
+        """Our own set-up is in the budget like any other callback's time."""
+        self.called_back(name, self.booked_until + self._charged, self.clock())
+
     def begin_epoch(self, epoch: int) -> None:
         self._book("pause" if self.phase == "between epochs" else None, self.clock())
         self._epoch, self._batch, self.phase = epoch, 0, "between epochs"
@@ -140,14 +144,22 @@ class Timer:
 
     def end(self) -> None:
         self._book(None, self.clock())
+        self.phase = "ending"
+
+    def release(self) -> None:
+        """Hold no batch, no error and no thread."""
+        self._data = self.input_error = None
+        self.device.stop()
 
     def totals(self, **levels: Any) -> Totals:
         sums = {**self.sums, "wall": self.booked_until + self._charged}
-        return Totals(**sums, callbacks=dict(self._callbacks), epoch_callbacks=dict(self._epoch_callbacks), **levels)
+        return Totals(
+            **sums, callbacks=dict(self._callbacks), epoch_callbacks=dict(self._epoch_callbacks), **levels
+        )
 
-    def table(self, most_rows: int = _MOST_ROWS) -> Table:
+    def table(self, most_rows: int | None = None) -> Table:
         rows, width = self._rows[:], len(_COLUMNS)
-        stride = width * max(1, -(-len(rows) // width // most_rows))
+        stride = width * max(1, -(-len(rows) // width // (most_rows or _MOST_ROWS)))
         return {name: list(rows[column::stride]) for column, name in enumerate(_COLUMNS)}
 
     def _book(self, phase: str | None, until: float) -> float:

@@ -81,7 +81,10 @@ def summarise(run: Run, most_findings: int | None = None) -> str:
     """Where it ran, where the time went, and what to change."""
     totals = run.totals
     status = "" if run.status == "finished" else f" ({run.status})"
-    lines = [placement_line(run), ", ".join([f"{duration(totals.wall)} in fit{status}", *headline_figures(run)])]
+    lines = [
+        placement_line(run),
+        ", ".join([f"{duration(totals.wall)} in fit{status}", *headline_figures(run)]),
+    ]
     phases = summary.budget(totals, run.wait_measured)
     width = max(map(len, phases))
     for phase, seconds in phases.items():

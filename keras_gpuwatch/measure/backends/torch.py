@@ -60,7 +60,9 @@ def pending_reader(model: Any, devices: Sequence[Device]) -> Callable[[Any], Pen
     if not gpus:
         return None
     if gpus[0].vendor not in ("NVIDIA", "AMD"):
-        raise NotImplementedError(f"torch cannot say when an {gpus[0].vendor} GPU is done without waiting for it")
+        raise NotImplementedError(
+            f"torch cannot say when an {gpus[0].vendor} GPU is done without waiting for it"
+        )
     stream = torch.cuda.current_stream(gpus[0].index)
 
     def pending(logs: Any) -> Pending:

@@ -1,0 +1,138 @@
+"""What NVML shows of the cards."""
+
+from statistics import median
+
+from keras_gpuwatch import summary
+from keras_gpuwatch.diagnose.gain import ENOUGH_BATCHES, speedup
+from keras_gpuwatch.records import Finding, Run, Totals
+
+# Brief slowdowns and a desktop's few percent are normal.
+_THROTTLED_PCT, _SHARED_PCT = 20, 20
+_IDLE_PCT, _UNUSED_PCT = 50, 3
+_FEWEST_SECONDS = 0.4  # two of NVML's periods
+# Cards of one model under one load differ by a few percent in clock, and by little in utilisation.
+_SLOW_CLOCK, _BUSIER_PCT = 0.8, 25
+_USE_ALL = {
+    "tensorflow": "with tf.distribute.MirroredStrategy().scope():  # build and compile the model in here",
+    "jax": "keras.distribution.set_distribution(keras.distribution.DataParallel())  # before building the model",
+    "torch": "Start one process a GPU with torchrun, and wrap the model in DistributedDataParallel.",
+}
+_PROFILERS = {
+    "tensorflow": 'keras.callbacks.TensorBoard("logs", profile_batch=(10, 20))',
+    "jax": 'with jax.profiler.trace("logs"): model.fit(...)',
+    "torch": "with torch.profiler.profile() as profile: model.fit(...)",
+}
+
+
+def _by_card(run: Run, stretch: Totals, metric: str) -> dict[str, float]:
+    return {
+        f"GPU {card.uuid if card.index is None else card.index} ({card.name})": mean
+        for card, gpu in zip(run.cards, stretch.gpus, strict=False)
+        if gpu.seconds.get(metric, 0) >= _FEWEST_SECONDS and (mean := gpu.mean(metric)) is not None
+    }
+
+
+def _highest(values: dict[str, float]) -> tuple[str, float]:
+    return max(values.items(), key=lambda item: item[1], default=("", 0.0))
+
+
+def throttled(run: Run, stretch: Totals) -> Finding | None:
+    causes = (
+        (
+            "thermal",
+            "heat",
+            "Cool it: check the fans, dust and air flow. On a rented machine, ask for another.",
+        ),
+        (
+            "hardware",
+            "a hardware slowdown",
+            "Check its power cables and supply. On a rented machine, ask for another.",
+        ),
+    )
+    for kind, cause, advice in causes:
+        card, share = _highest(_by_card(run, stretch, f"{kind}_pct"))
+        if share >= _THROTTLED_PCT:
+            heat = _by_card(run, stretch, "temperature_c").get(card)
+            message = f"{card} is held back by {cause} {share:.0f}% of the time" + (
+                f", at {heat:.0f} C." if heat else "."
+            )
+            return Finding(
+                "throttled",
+                "warning",
+                message,
+                advice,
+                {"gpu": card, "kind": kind, "share_pct": round(share, 1)},
+            )
+    return None
+
+
+def shared_gpu(run: Run, stretch: Totals) -> Finding | None:
+    card, share = _highest(_by_card(run, stretch, "others_pct"))
+    if share < _SHARED_PCT:
+        return None
+    return Finding(
+        "shared-gpu",
+        "warning",
+        f"other processes keep {card} busy {share:.0f}% of the time, and gpu_util_pct includes them.",
+        "Find them with nvidia-smi. Stop them, or choose a free card with CUDA_VISIBLE_DEVICES.",
+        {"gpu": card, "others_pct": round(share, 1)},
+        speedup(stretch, stretch.step * min(share, 90) / 100),
+    )
+
+
+def idle_gpu(run: Run) -> Finding | None:
+    place, busy = run.placement, _by_card(run, run.totals, "util_pct")
+    unused = [card for card, share in busy.items() if share < _UNUSED_PCT]
+    if run.environment.world_size > 1:  # the other cards are other ranks'
+        return None
+    if 0 < len(place.gpus) < place.visible_gpus:
+        message = f"the model uses {len(place.gpus)} of {place.visible_gpus} visible GPUs."
+    elif 0 < len(unused) < len(busy) and len(place.gpus) < len(busy):
+        message = f"{', '.join(unused)} did no work while the others did."
+    else:
+        return None
+    advice = f"{_USE_ALL.get(run.environment.backend, '')}\nThat pays only once one GPU is kept busy, and with a larger batch."
+    return Finding(
+        "idle-gpu", "info", message, advice, {"visible_gpus": place.visible_gpus, "idle": unused}, None, True
+    )
+
+
+def straggler(run: Run) -> Finding | None:
+    busy = {
+        card: share for card, share in _by_card(run, run.totals, "util_pct").items() if share >= _UNUSED_PCT
+    }
+    clocks = {
+        card: clock for card, clock in _by_card(run, run.totals, "sm_clock_mhz").items() if card in busy
+    }
+    for card, share in busy.items() if len(busy) > 1 else ():
+        others = median(value for other, value in busy.items() if other != card)
+        usual = median([clock for other, clock in clocks.items() if other != card] or [0])
+        # A card with little to do lowers its clock, so only a busy one counts.
+        if share >= max(_IDLE_PCT, others - 5) and 0 < clocks.get(card, 0) < _SLOW_CLOCK * usual:
+            message = (
+                f"{card} runs at {clocks[card]:.0f} MHz and the others at {usual:.0f}, so they wait for it."
+            )
+            advice = "Check its power limit and clocks with `nvidia-smi -q`, or leave it out of CUDA_VISIBLE_DEVICES."
+        elif share >= 85 and share - others >= _BUSIER_PCT:
+            message = f"{card} is {share:.0f}% busy and the others {others:.0f}%, so they wait for it."
+            advice = "It is slower or has more work. Use cards of one model, and split the batch or the model evenly."
+        else:
+            continue
+        return Finding(
+            "straggler", "warning", message, advice, {"gpu": card, "gpu_util_pct": round(share, 1)}
+        )
+    return None
+
+
+def unexplained(run: Run) -> Finding | None:
+    card, busy = _highest(_by_card(run, run.totals, "util_pct"))
+    if not card or busy >= _IDLE_PCT or run.totals.batches < ENOUGH_BATCHES:
+        return None
+    unchecked = "" if run.wait_measured else " Input wait could not be measured."
+    return Finding(
+        "unexplained",
+        "warning",
+        f"{card} is only {busy:.0f}% busy, and nothing that was measured accounts for it.{unchecked}",
+        f"Look inside the step with the profiler: {_PROFILERS.get(run.environment.backend, '')}",
+        {"gpu_util_pct": round(busy, 1)},
+    )

@@ -1,0 +1,83 @@
+"""What kind of input `fit` was given, and how it is set up. Never reads a batch."""
+
+import inspect
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from keras_gpuwatch.measure.backends import first_leaf
+from keras_gpuwatch.measure.framework import is_a
+from keras_gpuwatch.records import InputFacts
+
+
+def describe(x: Any, steps: int | None, fit_arguments: dict[str, Any]) -> InputFacts:
+    x = getattr(x, "_original_dataset", x)  # a distributed dataset
+    if is_a(x, "DatasetV2"):
+        from keras_gpuwatch.measure import tf_data
+
+        facts = tf_data.describe(x)
+    elif is_a(x, "PyDataset", "Sequence") and hasattr(x, "on_epoch_end"):
+        # Keras 2 takes the workers in `fit`, Keras 3 on the dataset.
+        settings = (
+            vars(x) if is_a(x, "PyDataset") else {f"_{key}": value for key, value in fit_arguments.items()}
+        )
+        workers, processes = settings.get("_workers") or 0, bool(settings.get("_use_multiprocessing"))
+        facts = InputFacts("PyDataset", type(x).__name__, _length(x), workers=workers, processes=processes)
+    elif is_a(x, "DataLoader"):
+        facts = InputFacts(
+            "DataLoader",
+            type(x.dataset).__name__,
+            _length(x),
+            workers=x.num_workers,
+            processes=x.num_workers > 0,
+            persistent_workers=x.persistent_workers,
+        )
+    elif hasattr(x, "__next__"):
+        facts = _generator(x, steps)
+    else:
+        facts = _arrays(first_leaf(x))
+    return replace(facts, steps_per_epoch=None if steps is None else int(steps))
+
+
+def _length(x: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(x)
+    return None
+
+
+def _arrays(array: Any) -> InputFacts:
+    if not getattr(array, "shape", None):
+        return InputFacts()
+    size = getattr(array, "nbytes", None)
+    return InputFacts(
+        "arrays",
+        rows=array.shape[0],
+        on_disk=is_a(array, "memmap") or type(array).__module__.startswith("h5py"),
+        float64="float64" in str(getattr(array, "dtype", "")),
+        size_mb=size and size / 2**20,
+    )
+
+
+def _generator(x: Any, steps: int | None) -> InputFacts:
+    """A generator does not say how much data it has, but what it refers to may."""
+    frame = x.gi_frame if inspect.isgenerator(x) else None
+    if frame is None:
+        return InputFacts("generator", type(x).__name__)
+    held = [*frame.f_locals.values(), *(frame.f_globals.get(name) for name in frame.f_code.co_names)]
+    sequences = {
+        id(each): each
+        for each in held
+        if is_a(each, "PyDataset")
+        or is_a(each, "NumpyArrayIterator", "DirectoryIterator", "DataFrameIterator")
+    }
+    # Only an exact match: the sample count passed where Keras wants a batch count.
+    matched = steps and any(
+        is_a(each, "ndarray", "list", "DataFrame") and _length(each) == steps for each in held
+    )
+    return InputFacts(
+        "generator",
+        frame.f_code.co_name,
+        batches=_length(*sequences.values()) if len(sequences) == 1 else None,
+        rows=steps if matched else None,
+        endless=True,
+    )

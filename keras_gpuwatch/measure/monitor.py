@@ -1,0 +1,75 @@
+"""What only another thread can see: a fit that raised or is stuck, and what a slow loader is doing."""
+
+import sys
+import time
+from collections import Counter
+from types import FrameType
+
+from keras_gpuwatch.measure import host, stacks
+from keras_gpuwatch.measure.timer import Timer
+from keras_gpuwatch.records import InputProfile, Stall
+
+# Silence that counts as stuck. A first step compiles, and validation or a checkpoint can be long.
+STALL_S = {"first step": 600.0, "step": 30.0, "elsewhere": 120.0}
+_LONGEST_GAPS = 3  # nor is it stuck before this many times the longest silence that has ended
+_FEWEST_SAMPLES = 5
+
+
+class StallWatch:
+    def __init__(self, timer: Timer) -> None:
+        self._timer = timer
+        self._state: tuple[float, int, str] = (0.0, 0, "")
+        self._since = self._longest = 0.0
+
+    def look(self, top: FrameType) -> Stall | None:
+        timer, now = self._timer, self._timer.clock()
+        state = (timer.booked_until, timer.sums["validation_batches"], timer.callback)
+        if state != self._state:
+            if self._state[0] and timer.steps > 1:
+                self._longest = max(self._longest, now - self._since)
+            self._state, self._since = state, now
+        in_step = timer.phase == "step" and not timer.callback
+        limit = STALL_S["first step" if not timer.steps else "step" if in_step else "elsewhere"]
+        if now - self._since < max(limit, _LONGEST_GAPS * self._longest):
+            return None
+        loader = None if timer.callback else _loader_place()
+        phase = f"the callback {timer.callback}" if timer.callback else "the input" if loader else timer.phase
+        return Stall(phase, now - self._since, loader or stacks.users_place(top))
+
+
+def _loader_place() -> str | None:
+    return next(filter(None, map(stacks.loader_place, stacks.thread_frames().values())), None)
+
+
+class LoaderWatch:
+    """Samples stacks and CPU time, and only while the device is starved."""
+
+    def __init__(self) -> None:
+        self._places: Counter[str] = Counter()
+        self._late = 0
+        self._cpu: tuple[float, dict[int, float]] | None = None
+        self._cpu_seconds = self._seconds = 0.0
+
+    def look(self, late_s: float) -> None:
+        """`late_s` is how late this thread woke: a whole switch interval means that the GIL was held."""
+        if place := _loader_place():
+            self._places[place] += 1
+            self._late += late_s > 0.7 * sys.getswitchinterval()
+        now = time.monotonic()
+        # Listing child processes takes a millisecond or more, so it becomes rare.
+        if self._cpu is None or now - self._cpu[0] > min(5.0, 0.3 + self._seconds / 2):
+            before, self._cpu = self._cpu, (now, host.cpu_seconds())
+            if before:
+                self._seconds += now - before[0]
+                self._cpu_seconds += sum(used - before[1].get(pid, 0) for pid, used in self._cpu[1].items())
+
+    def rest(self) -> None:
+        self._cpu = None
+
+    def profile(self) -> InputProfile:
+        places = Counter(dict(self._places))
+        cores = self._cpu_seconds / self._seconds if self._seconds else None
+        if places.total() < _FEWEST_SAMPLES:
+            return InputProfile(busy_cores=cores)
+        place, count = places.most_common(1)[0]
+        return InputProfile(place, count / places.total(), min(1.0, self._late / places.total()), cores)
