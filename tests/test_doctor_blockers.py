@@ -471,6 +471,11 @@ def test_every_blocker_is_listed_from_the_machine_upwards():
     ]
 
 
+def test_the_driver_is_not_marked_bad_for_a_hidden_card():
+    case = masked("-1")
+    assert "\n--  driver " in checklist.as_text(case, find_blockers(case))
+
+
 def test_an_unknown_cause_quotes_what_was_seen():
     assert "cause is unknown" in unexplained(facts()).reason
     assert "CUDA_ERROR_INVALID_PTX" in unexplained(facts(framework=FAILED)).reason

@@ -65,6 +65,8 @@ class Machine:
             "PYTHONPATH": f"{self.site}:{source}",
             "KERAS_HOME": str(folder),
         }
+        if self.environment.pop("PYTHONDONTWRITEBYTECODE", None):  # Compiling doubles each import's time.
+            self.environment["PYTHONPYCACHEPREFIX"] = str(driver_folder / "bytecode")
 
     def install_torch(self, source=STAND_IN_TORCH):
         for name, text in {
@@ -190,6 +192,12 @@ class TestWithAStandInFramework:
         attempt = probe.attempt("torch")
         assert (attempt.stage, attempt.error[:9]) == ("import", "no answer")
         assert set(psutil.Process().children(recursive=True)) <= set(before)
+
+    def test_a_driver_that_hangs(self, driver_folder, monkeypatch):
+        monkeypatch.setenv("FAKE_CUDA_HANG", "1")
+        monkeypatch.setattr(probe, "IDLE_LIMIT_S", 1)
+        attempt = probe.attempt("driver", library_path=str(driver_folder))
+        assert (attempt.cuda_status, attempt.error[:9]) == (None, "no answer")
 
     def test_a_busy_hang_meets_the_total_limit(self, machine, monkeypatch):
         machine.install_torch("while True: pass")

@@ -185,7 +185,7 @@ def visible_devices(facts: Facts) -> Blocker | None:
     elif len(set(entries)) < len(entries):
         fault = "and naming a card twice hides them all"
     elif cards and not entries[0].startswith("MIG-"):
-        fault = f"and {entries[0]} is not a card here: NVML lists {len(cards)}, counted from 0"
+        fault = f"and {entries[0]} is not a card here (this machine has {len(cards)}, numbered from 0)"
     else:
         return None
     if facts.machine.slurm_job and "CUDA_VISIBLE_DEVICES" not in facts.machine.set_by_program:

@@ -91,7 +91,10 @@ def _driver(facts: Facts, codes: set[str]) -> Check:
         driver.error or (f"cuInit gives error {driver.cuda_status}" if driver.cuda_status else "CUDA starts")
     )
     parts.append(driver.loaded.get(DRIVER_LIBRARY))
-    return driver.cuda_status == 0 and "driver-too-old" not in codes, ", ".join(filter(None, parts))
+    ok = driver.cuda_status == 0 and "driver-too-old" not in codes
+    # A sound driver does not start either, when it is given no card.
+    untested = facts.nvml.cards and driver.cuda_status and codes & {"visible-devices", "mig-no-instance"}
+    return None if untested else ok, ", ".join(filter(None, parts))
 
 
 def _nvml(facts: Facts) -> Check:
