@@ -4,6 +4,7 @@ python benchmarks/merge_ranks.py [--minutes 60] [--ranks 32 64 128 256]
 """
 
 import argparse
+import os
 import platform
 import random
 import subprocess
@@ -37,7 +38,7 @@ def generate(minutes: float, wait_share: float) -> Run:
             gpus=(GpuTotals(dict.fromkeys(metrics, 95 * seconds), dict.fromkeys(metrics, seconds)),),
         )
 
-    rows, marks = range(min(batches, 2**16)), min(int(wall), 600)
+    rows, marks = range(min(batches, 2**16)), min(int(wall), 400)
     return Run(
         status="finished",
         marks=tuple(mark(number / marks) for number in range(marks + 1)),
@@ -80,6 +81,7 @@ def main() -> None:
                 label = f'"rank":{rank},"world_size":{size}'
                 text = texts[rank == SLOW_RANK].replace('"rank":0,"world_size":1', label, 1)
                 Path(folder, f"run.rank{rank}.json").write_text(text)
+            os.sync()  # or writing these files would be timed too
             start = time.perf_counter()
             shown = subprocess.check_output(
                 [sys.executable, "-m", "keras_gpuwatch", "show", folder], text=True

@@ -62,21 +62,25 @@ def rank_path(path: AnyPath, environment: Environment) -> Path:
 
 
 def read(path: AnyPath, *, tables: bool = True) -> Run:
-    """Without `tables`, the steps, readings and epochs stay unparsed. They are nearly all of a file."""
+    """Without `tables`, the steps, readings, epochs and earlier marks stay unparsed: nearly all of a file."""
     name = plain(os.fspath(path))
     with Path(path).expanduser().open("rb") as file:
-        too_big = os.fstat(file.fileno()).st_size > MOST_MB * 2**20
-        data = b"" if too_big else file.read(MOST_MB * 2**20 + 1)  # a pipe has no size
-    if too_big or len(data) > MOST_MB * 2**20:
+        size, limit = os.fstat(file.fileno()).st_size, MOST_MB * 2**20
+        data = b"" if size > limit else file.read(size or limit + 1)  # a pipe has no size
+    if max(size, len(data)) > limit:
         raise ValueError(f"{name} is over {MOST_MB} MB, the limit for a saved run.")
-    text = data.decode(json.detect_encoding(data), "replace")
+    encoding = json.detect_encoding(data)
     try:
-        parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        document = data if encoding == "utf-8" else data.decode(encoding)  # A copy doubles a merge's time.
+        parts = msgspec.json.decode(document, type=dict[str, msgspec.Raw])
         label, version = (json.loads(bytes(parts.get(key, b"null"))) for key in ("format", "version"))
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise ValueError(f"{name} {_why_unparsed(text, error)}") from None
-    if label != FORMAT or not isinstance(version, int):
+        start = data[:400].decode(encoding, "replace").strip()
+        raise ValueError(f"{name} {_why_unparsed(start, error)}") from None
+    if label != FORMAT:
         raise ValueError(f"{name} is JSON, but not a run saved by keras-gpuwatch.")
+    if not isinstance(version, int):
+        raise ValueError(f"{name} is damaged: its version is not a whole number.")
     if version > VERSION:
         raise ValueError(
             f"{name} has format {version}, and this keras-gpuwatch reads up to {VERSION}. "
@@ -84,13 +88,15 @@ def read(path: AnyPath, *, tables: bool = True) -> Run:
         )
     kept = {key: part for key, part in parts.items() if tables or key not in ("steps", "readings", "epochs")}
     try:
+        if not tables and "marks" in kept:
+            last = msgspec.json.decode(kept["marks"], type=list[msgspec.Raw])[-1:]
+            kept["marks"] = msgspec.Raw(msgspec.json.encode(last))
         return _checked(msgspec.json.decode(msgspec.json.encode(kept), type=Run))
     except (ValueError, msgspec.DecodeError) as error:
         raise ValueError(f"{name} is damaged: {plain(str(error))}.") from None
 
 
-def _why_unparsed(text: str, error: Exception) -> str:
-    start = text[:200].strip()
+def _why_unparsed(start: str, error: Exception) -> str:
     if not start:
         return "is empty."
     if start.startswith("<"):

@@ -107,6 +107,8 @@ def edited(**changes):
         (lambda data: b"<!doctype html>", "is a page"),
         (edited(version=2, marks="new"), "format 2.*Upgrade"),
         (edited(batch_size="many"), "damaged.*batch_size"),
+        (edited(version="1"), "not a whole number"),
+        (lambda data: data.replace(b"node", "n\xf8de".encode("cp1252")), "damaged.*utf-8"),
         (edited(marks=[]), "no totals"),
         (edited(cards=[]), "GPU that it does not list"),
         (edited(steps={"epoch": [0]}), "lacks a column"),

@@ -18,7 +18,7 @@ from keras_gpuwatch.records import Run
 
 _POINTS = 250  # a line: about one in four pixels
 _MOST_READINGS = 2000  # More may have been thinned.
-_MOST_MARKS = 60  # More epoch lines than this would be a grey wall.
+_MOST_MARKS = 30  # More epoch lines than this would be a grey wall.
 _BLUE, _ORANGE, _GREEN, _GREY = "#2a6fbb", "#d9730d", "#3a9a5c", "#6b7280"
 
 
