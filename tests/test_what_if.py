@@ -187,6 +187,20 @@ def test_trials_that_do_not_fit_are_listed():
     assert not result.trials.recommended.any()
 
 
+@pytest.mark.backend("tensorflow")
+def test_eager_mode_is_turned_off_for_the_trial_only():
+    model, traced = dense(run_eagerly=True), []
+    step = model.train_step
+    model.train_step = lambda data: traced.append(not hasattr(data[0], "numpy")) or step(data)
+    with bench_for(model, X, Y) as bench:
+        bench.measure_baseline()
+        assert not any(traced)
+        search._eager_off(bench)
+        assert any(traced) and bench.runs[0].ratios
+    assert model.run_eagerly
+
+
+@pytest.mark.once
 def test_batches_of_different_shapes_are_not_joined():
     ragged = ((np.ones((4, length)), np.ones(4)) for length in (3, 5, 7))
     source = inputs.survey(KERAS, {"x": ragged}, 1, math.inf)
@@ -199,6 +213,7 @@ def test_a_validation_split_is_left_out_of_the_epoch():
         assert (bench.source.batch_size, bench.source.samples_per_epoch) == (16, 96)
 
 
+@pytest.mark.filterwarnings("ignore:The object being serialized")
 def test_mixed_precision_and_the_cpu_are_tried_on_a_rebuilt_model():
     class Double(layers.Layer):
         def call(self, x):
@@ -217,12 +232,11 @@ def test_mixed_precision_and_the_cpu_are_tried_on_a_rebuilt_model():
         bench.gpus = (Device("GPU", compute_capability=8.0),)  # Pretended: the trials run on the CPU.
         search._precision_and_device(bench, 0)
         rows = [bench.row(run) for run in bench.runs]
-    assert [(row.setting, row.note) for row in rows if row.samples_per_sec > 0] == [
-        ("precision", ""),
-        ("device", ""),
-    ], rows
+    assert [(row.setting, row.note) for row in rows] == [("precision", ""), ("device", "")]
+    assert all(row.samples_per_sec > 0 for row in rows)
 
 
+@pytest.mark.once
 def test_gpu_utilisation_is_read_from_nvml_or_unknown_with_a_reason(nvml, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setattr(hardware, "gpus_of", lambda model: (Device("GPU", cuda_ordinal=0),))

@@ -99,6 +99,23 @@ def test_batches_double_until_the_rate_flattens_and_the_winners_are_combined():
     ]
 
 
+def test_a_quick_input_is_tried_last_and_a_slow_one_first():
+    assert [row.setting for row in searched()][:2] == ["steps_per_execution", "batch_size"]
+    bench = Modelled({}, math.inf)
+    bench.source = replace(bench.source, seconds_per_batch=0.001)
+    search.run_trials(bench, False)
+    assert bench.runs[0].trial.value == "perfect"
+
+
+def test_spare_time_buys_more_rounds_only_on_a_noisy_machine():
+    for rates, rounds in ((QUIET, 3), (NOISY, 9)):
+        bench = Modelled({}, math.inf)
+        run = bench.measure(Trial("batch_size", 16, {"batch_size": 16}))
+        bench.baseline_rates = rates * 10
+        search._refine(bench)
+        assert len(run.ratios) == rounds
+
+
 def test_batches_stop_doubling_when_memory_runs_out(monkeypatch):
     last = [row for row in searched(most_samples=100) if row.setting == "batch_size"][-1]
     assert (last.value, last.verdict, last.note) == (128, "failed", "out of memory")
@@ -128,7 +145,7 @@ def test_grouped_steps_divide_the_epoch_and_count_as_a_change_under_batch_callba
         ({"workers": 4}, "PyDataset", False, "dataset.workers = 4"),
         ({"workers": 4}, "PyDataset", True, "model.fit(..., workers=4)"),
         ({"jit_compile": False}, "arrays", False, "model.compile(..., jit_compile=False)"),
-        ({"device": "cpu"}, "arrays", True, 'with tf.device("cpu:0"):'),
+        ({"device": "cpu:0"}, "arrays", True, 'with tf.device("cpu:0"):'),
     ],
 )
 def test_advice_is_code_for_the_users_kind_of_input(changes, kind, keras_2, code):
@@ -142,6 +159,13 @@ def test_a_long_compilation_is_set_against_the_gain():
     trial = replace(faster(2, jit_compile=True), compile_seconds=31)
     result = WhatIfResult((BASELINE, trial), (Advice(trial, BASELINE, "arrays", False, None),), ())
     assert "pays from epoch 6 on" in " ".join(str(result).split())
+
+
+def test_changes_made_together_get_a_line_each():
+    trial = replace(faster(2, jit_compile=True), setting="together", value="workers=4, jit_compile=True")
+    lines = str(WhatIfResult((BASELINE, trial), (), ())).splitlines()
+    assert lines[2].split()[:3] == ["workers=4,", "200", "2x"]
+    assert lines[3] == "  jit_compile=True"
 
 
 def test_an_errors_text_stays_text():

@@ -177,7 +177,7 @@ def _code(advice: Advice) -> list[str]:
         lines.append('keras.mixed_precision.set_global_policy("mixed_float16")  # before you build the model')
         remarks.append('Give the last layer dtype="float32", and check that the loss falls as before.')
     if "device" in changes:
-        lines.append(f'with {"tf" if advice.is_keras_2 else "keras"}.device("cpu:0"):')
+        lines.append(f'with {"tf" if advice.is_keras_2 else "keras"}.device("{changes["device"]}"):')
         lines.append("    ...  # build, compile and fit the model in here")
     if size := changes.get("batch_size"):
         if kind == "arrays":

@@ -59,7 +59,7 @@ def what_if(
             GPUWatchWarning,
             stacklevel=2,
         )
-    deadline = start + budget_seconds - min(1, budget_seconds / 10)  # Restoring takes up to a second.
+    deadline = start + budget_seconds - min(1, budget_seconds / 5)  # Restoring takes up to a second.
     burst_seconds = budget_seconds / _BURSTS_IN_A_BUDGET
     with (
         present.progress(deadline, silent=fit_arguments.get("verbose") == 0) as progress,

@@ -68,7 +68,7 @@ def device_scope(keras: Framework, changes: Changes) -> AbstractContextManager[A
     if "device" not in changes:
         return nullcontext()
     module = sys.modules["tensorflow"] if keras.is_version_2 else keras.module
-    return module.device("cpu:0")  # type: ignore[no-any-return]
+    return module.device(changes["device"])  # type: ignore[no-any-return]
 
 
 def rebuild(keras: Framework, model: Any, changes: Changes) -> Any:

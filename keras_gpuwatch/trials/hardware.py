@@ -68,9 +68,10 @@ def watch(model: Any, backend: str, gpus: tuple[Device, ...]) -> Iterator[Usage]
         while not done.wait(0.02):
             usage.host_bytes = max(usage.host_bytes, process.memory_info().rss - host_bytes)
 
-    threading.Thread(target=follow_host_memory, name="gpuwatch-memory", daemon=True).start()
-    sampler = Sampler(gpus, None, 0.1, time.perf_counter) if gpus else None
-    try:
+    sampler = None
+    try:  # Ctrl-C can arrive while a thread starts.
+        threading.Thread(target=follow_host_memory, name="gpuwatch-memory", daemon=True).start()
+        sampler = Sampler(gpus, None, 0.1, time.perf_counter) if gpus else None
         yield usage
     finally:
         done.set()

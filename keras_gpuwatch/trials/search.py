@@ -142,7 +142,8 @@ def _batch_sizes(bench: Bench, keeping: float) -> None:
 
 def _precision_and_device(bench: Bench, keeping: float) -> None:
     precision = Trial("precision", "mixed_float16", {"precision": "mixed_float16"}, changes_training=True)
-    device = Trial("device", "cpu", {"device": "cpu"})
+    # JAX needs the index. With it, Keras 3.16 on torch finds no gradients.
+    device = Trial("device", "cpu", {"device": "cpu" if bench.keras.backend == "torch" else "cpu:0"})
     gpus = bench.gpus
     if len(gpus) != 1:
         reason = "a model on several GPUs cannot be rebuilt" if gpus else "training is not on a GPU"
