@@ -78,6 +78,24 @@ def test_a_saved_run_comes_back_exactly_from_strict_json(tmp_path):
         pd.testing.assert_frame_equal(getattr(loaded, name), getattr(report, name), check_exact=True)
 
 
+def holds(whole, part):
+    """Whether all of `part` is in `whole`, which may have gained fields since."""
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+def test_a_real_run_saved_in_format_1_opens_whole(tmp_path):
+    kept = Path(__file__).parent / "saved/format-1.json"
+    report = load_report(kept)
+    assert [finding.code for finding in report.findings] == ["input-bound", "not-on-gpu"]
+    assert (len(report.epochs), len(report.steps)) == (3, 150)
+    report.save(tmp_path / "again.json")
+    assert holds(json.loads((tmp_path / "again.json").read_bytes()), json.loads(kept.read_bytes()))
+
+
 def test_a_file_name_that_is_not_utf8_is_spelled_out(tmp_path):
     Report(Run(findings=(replace(STARVED, message="in caf\udce9.py"),))).save(tmp_path / "run.json")
     assert load_report(tmp_path / "run.json").findings[0].message == "in caf\\udce9.py"
@@ -108,7 +126,7 @@ def edited(**changes):
         (edited(version=2, marks="new"), "format 2.*Upgrade"),
         (edited(batch_size="many"), "damaged.*batch_size"),
         (edited(version="1"), "not a whole number"),
-        (lambda data: data.replace(b"node", "n\xf8de".encode("cp1252")), "damaged.*utf-8"),
+        (lambda data: data.replace(b"node", "n\xf8de".encode("cp1252")), "damaged.*(utf|UTF)-8"),
         (edited(marks=[]), "no totals"),
         (edited(cards=[]), "GPU that it does not list"),
         (edited(steps={"epoch": [0]}), "lacks a column"),

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from made_up import STARVED, made_up_run
 
@@ -100,7 +101,8 @@ def test_without_a_gpu_the_page_says_why_its_figures_are_absent(tmp_path, run):
 def test_the_plot_has_a_panel_for_each_thing_measured(run, titles):
     panels = Report(run).plot().axes
     assert [panel.get_title("left") for panel in panels] == titles
-    assert panels[-1].lines[0].get_ydata().min() >= 50
+    assert np.nanmin(panels[-1].lines[0].get_ydata()) >= 50
+    assert np.isnan(panels[-1].lines[0].get_ydata()).sum() == 3  # a gap at each validation
 
 
 def test_the_plot_covers_a_run_whose_early_rows_were_thinned_away():

@@ -52,6 +52,13 @@ def timeline(run: Run, width_inches: float = 9) -> Figure:
         """Grouped by slices of time, under the middle of each."""
         return frame.groupby((frame[time] * _POINTS // wall + 0.5) * wall / _POINTS / seconds)
 
+    def broken(line: pd.Series) -> pd.Series:
+        """Not drawn across validation, where it would read as a measurement."""
+        epochs = run.epochs if len(run.epochs) <= _MOST_MARKS else ()
+        long = [each for each in epochs if each.validation_s > 2 * wall / _POINTS]
+        gaps = [((each.validation_start_s or 0) + each.validation_s / 2) / seconds for each in long]
+        return line.reindex(line.index.union(gaps))
+
     on_gpu = samples["gpu_util_pct"].notna().any()
     with_wait = steps["input_wait_ms"].notna().any()
     memory = {name: binned(levels, "time_s")[name].max() for name in levels.columns[1:]}
@@ -70,12 +77,12 @@ def timeline(run: Run, width_inches: float = 9) -> Figure:
             _line(panel, binned(readings, "time_s")["gpu_util_pct"].mean(), label=f"GPU {gpu}")
     if with_wait:
         waits = 100 * by_step["input_wait_ms"].sum() / by_step["step_ms"].sum()
-        _line(next(unfilled), waits, color=_ORANGE)
+        _line(next(unfilled), broken(waits), color=_ORANGE)
     if memory:
         panel = next(unfilled)
         for name, line in memory.items():
             _line(panel, line, label=name)
-    _line(panels[-1], by_step["step_ms"].mean(), color=_BLUE, label="mean")
+    _line(panels[-1], broken(by_step["step_ms"].mean()), color=_BLUE, label="mean")
     if len(steps):
         times = binned(steps, "end_s")["step_ms"]
         low, high = times.min(), times.max()
@@ -107,7 +114,7 @@ def _from_marks(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def _line(panel: Axes, line: pd.Series, **style: Any) -> None:
-    panel.plot(line.index, line.to_numpy(), linewidth=1.2, marker="." if len(line) < 30 else "", **style)
+    panel.plot(line.index, line.to_numpy(), linewidth=1.2, marker="." if line.count() <= 30 else "", **style)
 
 
 def _finish(panel: Axes, title: str) -> None:
