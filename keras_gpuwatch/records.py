@@ -145,7 +145,7 @@ class ModelFacts:
     # Per sample, forward and backward. None where a layer's shape is not known.
     flops: float | None = None
     activations: float | None = None
-    time_steps: int = 0  # sequential steps of all recurrent layers together
+    time_steps: int = 0  # of all recurrent layers together; a ConvLSTM's count fourfold
     compute_dtypes: tuple[str, ...] = ()
     eager: str = ""  # the setting that turned compilation off, if any
     jit_compile: bool = False

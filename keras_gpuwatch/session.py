@@ -102,10 +102,10 @@ class Session:
         """Now the progress bar has finished its line."""
         keys_by_reason = defaultdict(list)
         for key, reason in self._unknown.items():
-            if key not in self._said:
-                self._said.update((key, reason))
+            if reason not in self._said:
                 keys_by_reason[reason].append(key)
         for reason, keys in keys_by_reason.items():
+            self._said.add(reason)
             self._warn(f"{', '.join(keys)} {'are' if keys[1:] else 'is'} NaN: {reason}.")
         self._say_failures()
 
@@ -121,7 +121,7 @@ class Session:
     def give_up(self, error: Exception) -> None:
         reason = f"keras_gpuwatch met an error and stopped measuring ({type(error).__name__}: {error})"
         self._unknown.update({key: reason for key in self._keys if key not in self._unknown})
-        self._once("gave up", f"{reason}. Training goes on, with NaN in History.")
+        self._once(reason, f"{reason}. Training goes on, with NaN in History.")
         self.close()
 
     def close(self, status: str = "interrupted") -> None:
@@ -239,15 +239,16 @@ class Session:
         while True:
             pause, asleep = _LOOK_WHEN_STARVED_S if recorder.starved else _LOOK_EVERY_S, time.perf_counter()
             if self._closed.wait(pause):
-                return
+                break
             late_s, loop = time.perf_counter() - asleep - pause, self.loop
             if recorder.starved and recorder.timer.phase == "step":
                 recorder.attempt("the loader's stack", lambda: recorder.loader.look(late_s))  # noqa: B023
             elif not recorder.starved:
                 recorder.loader.rest()
             if loop is None or (top := loop.stack()) is None:
-                return self.close()
-            stall = recorder.attempt("stalls", lambda: stalls.look(top))  # noqa: B023
+                self.close()
+                break
+            stall = recorder.attempt("stalls", lambda: stalls.look(top))
             del top  # a frame kept here would keep its batch alive
             if stall and "stalled" not in self._found:
                 self._note(stall=stall)

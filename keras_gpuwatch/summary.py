@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
 from itertools import zip_longest
 from statistics import fmean
+from typing import TypeVar
 
 from keras_gpuwatch.records import GpuTotals, Reading, Totals
+
+T = TypeVar("T")
 
 # Clock event reasons from nvml.h. A software power cap (0x4) is normal under load, so it is not here.
 THERMAL_SLOWDOWN = 0x20 | 0x40
@@ -33,13 +36,14 @@ def between(earlier: Totals, later: Totals) -> Totals:
     )
 
 
-def thinned(marks: list[Totals]) -> list[Totals]:
-    """At most 400 marks: the latest 120 all, and the older ones evenly spread over the run."""
-    if len(marks) <= 400:
-        return marks
-    older, gap = marks[:-120], marks[-120].wall / 140
-    firsts = {int(mark.wall / gap): mark for mark in reversed(older)}
-    return [*reversed(firsts.values()), *marks[-120:]]
+def thinned(records: list[T], most: int, time_of: Callable[[T], float]) -> list[T]:
+    """At most so many records: the latest three tenths whole, and the older evenly spread over the run."""
+    if len(records) <= most:
+        return records
+    older, latest = records[: -3 * most // 10], records[-3 * most // 10 :]
+    gap = time_of(latest[0]) / (most // 3) or 1
+    firsts = {int(time_of(record) / gap): record for record in reversed(older)}
+    return [*reversed(firsts.values()), *latest]
 
 
 def _metrics(reading: Reading) -> dict[str, float]:

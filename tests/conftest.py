@@ -2,11 +2,14 @@ import os
 import shutil
 import threading
 import time
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 from fakes import FakeNvml, build_nvml
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch's threads spin against other test processes
 BACKEND = os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 
 
@@ -35,6 +38,27 @@ def nvml_library(tmp_path_factory):
 def nvml(nvml_library):
     with FakeNvml(nvml_library) as fake:
         yield fake
+
+
+@pytest.fixture
+def on_fake_gpu(monkeypatch, nvml):
+    """The backend claims that its CPU is the fake's GPU `ordinal`, which a test may change."""
+    from keras_gpuwatch.records import Device
+
+    backend = import_module(f"keras_gpuwatch.measure.backends.{BACKEND}")
+    real, claim = backend.devices_of, SimpleNamespace(ordinal=0, vendor="NVIDIA", backend=backend)
+
+    def devices_of(tensor):
+        return [Device("GPU", 0, "Fake GPU", claim.vendor, claim.ordinal, 8.0) for _ in real(tensor)]
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr(backend, "devices_of", devices_of)
+    monkeypatch.setattr(backend, "scope_kind", lambda: None)
+    monkeypatch.setattr(backend, "visible_gpus", lambda: 1)
+    monkeypatch.setattr(backend, "memory_mb", lambda devices: (100.0, 250.0))
+    if BACKEND == "torch":
+        monkeypatch.setattr(backend, "pending_reader", lambda model, devices: None)
+    return claim
 
 
 def our_threads():

@@ -2,7 +2,6 @@
 
 from statistics import median
 
-from keras_gpuwatch import summary
 from keras_gpuwatch.diagnose.gain import ENOUGH_BATCHES, speedup
 from keras_gpuwatch.records import Finding, Run, Totals
 
@@ -14,7 +13,7 @@ _FEWEST_SECONDS = 0.4  # two of NVML's periods
 _SLOW_CLOCK, _BUSIER_PCT = 0.8, 25
 _USE_ALL = {
     "tensorflow": "with tf.distribute.MirroredStrategy().scope():  # build and compile the model in here",
-    "jax": "keras.distribution.set_distribution(keras.distribution.DataParallel())  # before building the model",
+    "jax": "keras.distribution.set_distribution(keras.distribution.DataParallel())  # before building",
     "torch": "Start one process a GPU with torchrun, and wrap the model in DistributedDataParallel.",
 }
 _PROFILERS = {
@@ -91,7 +90,10 @@ def idle_gpu(run: Run) -> Finding | None:
         message = f"{', '.join(unused)} did no work while the others did."
     else:
         return None
-    advice = f"{_USE_ALL.get(run.environment.backend, '')}\nThat pays only once one GPU is kept busy, and with a larger batch."
+    advice = (
+        f"{_USE_ALL.get(run.environment.backend, '')}\n"
+        "That pays only once one GPU is kept busy, and with a larger batch."
+    )
     return Finding(
         "idle-gpu", "info", message, advice, {"visible_gpus": place.visible_gpus, "idle": unused}, None, True
     )
@@ -112,10 +114,16 @@ def straggler(run: Run) -> Finding | None:
             message = (
                 f"{card} runs at {clocks[card]:.0f} MHz and the others at {usual:.0f}, so they wait for it."
             )
-            advice = "Check its power limit and clocks with `nvidia-smi -q`, or leave it out of CUDA_VISIBLE_DEVICES."
+            advice = (
+                "Check its power limit and clocks with `nvidia-smi -q`, or leave it out of "
+                "CUDA_VISIBLE_DEVICES."
+            )
         elif share >= 85 and share - others >= _BUSIER_PCT:
             message = f"{card} is {share:.0f}% busy and the others {others:.0f}%, so they wait for it."
-            advice = "It is slower or has more work. Use cards of one model, and split the batch or the model evenly."
+            advice = (
+                "It is slower or has more work. "
+                "Use cards of one model, and split the batch or the model evenly."
+            )
         else:
             continue
         return Finding(

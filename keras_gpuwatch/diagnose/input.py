@@ -49,7 +49,8 @@ def _one_pass(facts: InputFacts, batch_size: int | None) -> int | None:
 
 def repeated_data(run: Run) -> Finding | None:
     totals, saved = run.totals, 0.0
-    said, changes, evidence = [], [], {}
+    said, changes = [], []
+    evidence: dict[str, float] = {}
     inputs = (
         ("steps_per_epoch", run.input, totals.training),
         ("validation_steps", run.validation_input, totals.validation - totals.first_validation),
@@ -58,7 +59,8 @@ def repeated_data(run: Run) -> Finding | None:
         steps, batches = facts.steps_per_epoch, _one_pass(facts, run.batch_size)
         if facts.endless and steps and batches and steps >= _MANY_PASSES[argument] * batches:
             said.append(
-                f"{argument}={steps} covers the data {steps / batches:.0f} times: one pass is {batches} batches."
+                f"{argument}={steps} covers the data {steps / batches:.0f} times: "
+                f"one pass is {batches} batches."
             )
             changes.append(f"{argument}={batches}")
             evidence[argument], evidence[f"{argument}_passes"] = steps, round(steps / batches, 1)

@@ -31,8 +31,11 @@ def saturated(run: Run) -> bool:
 
 
 def mostly_idle(run: Run) -> bool:
-    busy = run.input_profile.busy_cores
-    return busy is not None and busy < min(0.7, run.environment.cores / 2)
+    """Whether the loader waits rather than computes, once the steps' own use of cores is taken off."""
+    busy, totals = run.input_profile.busy_cores, run.totals
+    waiting = totals.wait / totals.training
+    for_steps = 0.8 * run.environment.cores if run.placement.kind == "CPU" else 1
+    return busy is not None and busy < (1 - waiting) * for_steps + waiting / 2
 
 
 def where(run: Run) -> str:
@@ -82,7 +85,10 @@ def remedy(run: Run, stretch: Totals) -> Remedy:
         and (in_parallel or run.environment.cores < 2)
         and not (needs_processes and run.environment.cores >= 2)
     ):
-        change = "More workers will not help. Do the work once, before training, and load the result; or use more cores."
+        change = (
+            "More workers will not help. "
+            "Do the work once, before training, and load the result; or use more cores."
+        )
         return Remedy(f"{cause} {cores_in_use(run)}.", change)
     if workers >= _MOST_WORKERS and not needs_processes:
         return Remedy(
@@ -106,7 +112,8 @@ def remedy(run: Run, stretch: Totals) -> Remedy:
 def _with_workers(run: Run, count: int, processes: bool) -> str:
     facts = run.input
     if facts.kind == "DataLoader":
-        return f"DataLoader(..., num_workers={count}{'' if facts.persistent_workers else ', persistent_workers=True'})"
+        keep = "" if facts.persistent_workers else ", persistent_workers=True"
+        return f"DataLoader(..., num_workers={count}{keep})"
     new_processes = processes and not facts.processes
     settings = f"workers={count}{', use_multiprocessing=True' if new_processes else ''}"
     settings += (

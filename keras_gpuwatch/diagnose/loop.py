@@ -36,7 +36,8 @@ def _callback_change(name: str, at_epoch_end: bool, epoch_batches: int) -> tuple
         return change + note * (name == "ModelCheckpoint"), 1 - 1 / _LESS_OFTEN
     if name == "TensorBoard":
         return (
-            f"TensorBoard(..., {'histogram_freq=0' if at_epoch_end else 'update_freq=' + repr('epoch')}, profile_batch=0)",
+            "TensorBoard(..., "
+            f"{'histogram_freq=0' if at_epoch_end else 'update_freq=' + repr('epoch')}, profile_batch=0)",
             1,
         )
     if at_epoch_end:
@@ -129,7 +130,8 @@ def slowing_down(run: Run) -> Finding | None:
         "slowing-down",
         "warning",
         f"a step has gone from {ms(steps[0])} to {ms(steps[-1])} ms, not counting input or callbacks.",
-        "Look for what grows as training goes: a list, a graph or a metric that a layer or train_step adds to, "
+        "Look for what grows as training goes: "
+        "a list, a graph or a metric that a layer or train_step adds to, "
         "or longer samples.\nIf there is none, another job has begun to use this machine.",
         {"first_step_ms": round(1000 * steps[0], 3), "last_step_ms": round(1000 * steps[-1], 3)},
         speedup(parts[-1], parts[-1].step - steps[0] * parts[-1].batches),
@@ -156,12 +158,17 @@ def memory_growth(run: Run) -> Finding | None:
         growth = levels[-1] - levels[0] if len(levels) == 5 else 0
         if growth >= least and all(after - before >= growth / 10 for before, after in pairwise(levels)):
             batches = max(1, cuts[-1].batches - cuts[0].batches)
-            collect = "\nOn torch, tensors may be waiting for the cycle collector: try gc.collect() every 100 batches."
+            collect = (
+                "\nOn torch, tensors may be waiting for the cycle collector: "
+                "try gc.collect() every 100 batches."
+            )
             return Finding(
                 "memory-growth",
                 "warning",
-                f"{memory} keeps growing: from {levels[0]:,.0f} to {levels[-1]:,.0f} MB over {batches:,} batches.",
-                "Look for a list or dict that keeps batches, predictions or tensors, in a callback, a loader or a "
+                f"{memory} keeps growing: "
+                f"from {levels[0]:,.0f} to {levels[-1]:,.0f} MB over {batches:,} batches.",
+                "Look for a list or dict that keeps batches, predictions or tensors, in a "
+                "callback, a loader or a "
                 "train_step, and keep plain numbers there." + collect * (run.environment.backend == "torch"),
                 {
                     "memory": level.removesuffix("_mb"),

@@ -76,7 +76,10 @@ def _for_refilling(run: Run, stretch: Totals, shuffle: Stage) -> Remedy:
             place=_name(shuffle),
         )
     steps = run.input.batches or "batches_in_one_pass"
-    change = f"Keep the buffer full: dataset.repeat().{_name(shuffle)}, with model.fit(..., steps_per_epoch={steps})"
+    change = (
+        "Keep the buffer full: "
+        f"dataset.repeat().{_name(shuffle)}, with model.fit(..., steps_per_epoch={steps})"
+    )
     return Remedy(
         cause, change, min(stretch.first_batch_wait, stretch.training - stretch.wait), True, _name(shuffle)
     )
@@ -119,7 +122,7 @@ def _for_stage(run: Run, stretch: Totals, stage: Stage) -> Remedy:
     if serial and not saturated(run) and stage.kind != "filter":
         change = {
             "map": f".map({stage.function}, num_parallel_calls={_AUTOTUNE})",
-            "read": f"Give the dataset that reads the files num_parallel_reads={_AUTOTUNE}, and several files.",
+            "read": f"Give the reader several files, and num_parallel_reads={_AUTOTUNE}.",
         }.get(stage.kind, f".interleave({stage.function}, num_parallel_calls={_AUTOTUNE})")
         return Remedy(cause, change, saved_by(stretch, stretch.training, cores), stage.kind != "map")
     if mostly_idle(run):

@@ -35,7 +35,8 @@ def not_on_gpu(run: Run) -> Finding | None:
         return Finding(
             "not-on-gpu",
             "warning",
-            f"these layers are on the CPU, so every step copies to and from them: {', '.join(place.cpu_layers[:5])}{more}.",
+            "these layers are on the CPU, so every step copies to and from them: "
+            f"{', '.join(place.cpu_layers[:5])}{more}.",
             "If they fit in the GPU's memory, build them outside any CPU device scope.",
             {**evidence, "cpu_layers": list(place.cpu_layers)},
         )

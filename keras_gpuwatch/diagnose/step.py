@@ -8,10 +8,12 @@ from keras_gpuwatch.diagnose.step_cost import arithmetic_s, overhead_s
 from keras_gpuwatch.records import Finding, Run
 
 _WHAT_IF = "keras_gpuwatch.what_if(model, x, y)"
-# Machines differ, so a step up to this many times the usual overhead can still be all overhead.
+# Machines differ, so a step up to this many times the usual overhead can still be all overhead;
+# twice that where the layers are known to compute next to nothing.
 _SLOWEST_MACHINE = 4
 _MOST_ARITHMETIC = 1 / 3
 _BUSY_PCT = 80
+_SMALL_MODEL = 1e6  # weights; above it, their update alone is work for a GPU
 # Beyond these, a larger batch is more likely to cost accuracy than to be worth its speed.
 _LARGEST_BATCH, _LARGEST_GROWTH, _FEWEST_STEPS_AN_EPOCH = 512, 16, 8
 # Warm-up compiles for the first batch and a partial one, and perhaps for a handful of bucket lengths.
@@ -38,11 +40,12 @@ def _where_batch_is_set(run: Run, batch: int, larger: int) -> str:
         larger, batch = larger // run.placement.replicas, max(1, batch // run.placement.replicas)
     change = {
         "arrays": f"model.fit(..., batch_size={larger})",
-        "tf.data": f"dataset.batch({larger})  # in place of the present batch(); in a Keras loader, batch_size={larger}",
+        "tf.data": f"dataset.batch({larger})  # in place of the present size, or as a loader's batch_size",
         "DataLoader": f"DataLoader(..., batch_size={larger})",
     }.get(
         facts.kind,
-        f"Make {facts.name or 'the input'} give batches of {larger} (batch_size={larger}); fit cannot set it.",
+        f"Make {facts.name or 'the input'} give batches of {larger} (batch_size={larger}); fit "
+        "cannot set it.",
     )
     if facts.steps_per_epoch:
         change += f"\nWith it, steps_per_epoch={max(1, facts.steps_per_epoch * batch // larger)}."
@@ -72,7 +75,8 @@ def small_batch(run: Run) -> Finding | None:
         arithmetic = step / 16
     busy = summary.over_gpus(totals, "sm_pct") or summary.over_gpus(totals, "util_pct") or 0
     overhead = step - arithmetic
-    if arithmetic > _MOST_ARITHMETIC * step or overhead > _SLOWEST_MACHINE * overhead_s(run):
+    slack = _SLOWEST_MACHINE * (2 if run.model.flops and arithmetic < step / 7 else 1)
+    if arithmetic > _MOST_ARITHMETIC * step or overhead > slack * overhead_s(run):
         return None
     if (kind == "GPU" and busy >= _BUSY_PCT) or overhead * totals.batches < totals.training / 2:
         return None
@@ -80,14 +84,15 @@ def small_batch(run: Run) -> Finding | None:
     gain = speedup(totals, totals.batches * overhead * (1 - batch / larger))
     replicas = " a replica" if run.placement.replicas > 1 else ""
     message = (
-        f"a step on a batch of {per_replica}{replicas} takes {ms(step)} ms, and about {overhead / step:.0%} of that "
-        f"is overhead that does not grow with the batch. The {kind} has too little to do; the input is not the cause."
+        f"a step on a batch of {per_replica}{replicas} takes {ms(step)} ms, and about "
+        f"{min(overhead / step, 0.99):.0%} of that "
+        "is overhead that does not grow with the batch. "
+        f"The {kind} has too little to do; the input is not the cause."
     )
-    too_small = arithmetic * max(larger, batch) / batch < overhead / 2
-    if too_small and kind == "GPU":
-        message += f"\nThis model ({run.model.parameters:,} weights) is too small to gain from a GPU: a CPU may be as fast."
-    elif too_small and run.model.parameters < 1e6:
-        message += f"\nThis model ({run.model.parameters:,} weights) is too small to gain from a GPU."
+    too_small = run.model.parameters < _SMALL_MODEL and arithmetic * max(larger / batch, 1) < overhead / 2
+    if too_small:
+        message += f"\nThis model ({run.model.parameters:,} weights) is too small to gain from a GPU"
+        message += ": a CPU may be as fast." if kind == "GPU" else "."
     evidence = {"batch_size": batch, "step_ms": round(1000 * step, 3), "too_small_for_gpu": too_small}
     if larger >= 2 * batch and gain and gain >= 1.25:
         advice = (
@@ -155,12 +160,16 @@ def recompiling(run: Run) -> Finding | None:
     elif only_batch:
         advice = "Give every batch the same number of samples."
     else:
-        advice = "Pad every batch to one length, or to a few: keras.utils.pad_sequences(batch, maxlen=longest).\nMask the padding."
+        advice = (
+            "Pad every batch to one length, or to a few: "
+            "keras.utils.pad_sequences(batch, maxlen=longest).\nMask the padding."
+        )
     as_steady = (totals.compilations - 1) * totals.step / totals.batches if totals.batches else None
     return Finding(
         "recompiling",
         "warning" if still_going else "info",
-        f"the step was compiled {totals.compilations} times, which took {totals.recompile / (totals.recompile + steady):.0%} of the time"
+        f"the step was compiled {totals.compilations} times, which took "
+        f"{totals.recompile / (totals.recompile + steady):.0%} of the time"
         + ("." if still_going else f"; the last {quiet} batches needed none.")
         + (f"\nThe batch's shapes keep changing: {'; '.join(shapes)}." if len(shapes) > 1 else ""),
         advice,
@@ -197,7 +206,8 @@ def precision(run: Run) -> Finding | None:
             "warning" if gpus or arithmetic > totals.step / 2 else "info",
             "the model computes in float64, "
             + ("which most GPUs do 32 or 64 times slower." if gpus else "at half the speed of float32."),
-            'keras.backend.set_floatx("float32")  # before building the model; and take dtype="float64" off its layers',
+            'keras.backend.set_floatx("float32")  # before building the model; and take '
+            'dtype="float64" off its layers',
             {"compute_dtype": "float64"},
             None if gpus else speedup(totals, arithmetic / 2),
             True,
@@ -209,7 +219,8 @@ def precision(run: Run) -> Finding | None:
         "precision",
         "info",
         f"the GPU is {busy:.0f}% busy in float32, and has tensor cores that are faster in 16 bits.",
-        'As an experiment: keras.mixed_precision.set_global_policy("mixed_float16")  # before building the model\n'
+        "As an experiment: "
+        'keras.mixed_precision.set_global_policy("mixed_float16")  # before building the model\n'
         f"It can also be slower, or cost accuracy. To measure first: {_WHAT_IF}",
         {"compute_dtype": "float32", "gpu_util_pct": round(busy, 1)},
         changes_training=True,

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
@@ -36,20 +37,25 @@ class DeviceClock:
         self.alert = _ALERT_STEPS
         self.read_pending, self._clock = read_pending, clock
         self._step: _Step | None = None  # the latest, unless it is known to be done
+        self._previous: _Step | None = None
         self._queue: SimpleQueue[_Step | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def dispatched(self, logs: Any) -> None:
         pending = self.read_pending(logs) if self.read_pending else None
-        self._step = step = _Step(*pending) if pending and not pending[0]() else None
+        self._previous, self._step = self._step, _Step(*pending) if pending and not pending[0]() else None
         if self.alert:
             self.alert -= 1
-            if step:
-                step.followed_at = self._clock()
-                self._queue.put(step)
-                if self._thread is None:
-                    self._thread = threading.Thread(target=self._follow, name="gpuwatch-device", daemon=True)
-                    self._thread.start()
+            self.follow()
+
+    def follow(self) -> None:
+        """Have the thread note when the latest step is done."""
+        if (step := self._step) and step.followed_at is None:
+            step.followed_at = self._clock()
+            self._queue.put(step)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._note_ends, name="gpuwatch-device", daemon=True)
+                self._thread.start()
 
     def idle_within(self, start: float, end: float) -> float:
         """How much of a stretch that has just ended the device had nothing to do."""
@@ -68,19 +74,33 @@ class DeviceClock:
         return seconds - min(seconds / 2, _LONG_S)
 
     def busy_within(self, start: float, end: float) -> float:
-        """The same for the end of an epoch, where Keras itself has waited for the last step."""
-        step, self._step = self._step, None
-        if step is None:
+        """The converse, for what follows an epoch's last step."""
+        if (step := self._step) is None:
             return 0.0
         return max(0.0, min(end, end if step.done_at is None else step.done_at) - start)
 
+    def backlog_after(self, start: float) -> float:
+        """For how long earlier steps were still running once the host had begun the latest."""
+        done_at = self._previous and self._previous.done_at
+        return max(0.0, done_at - start) if done_at else 0.0
+
+    def drain(self) -> None:
+        """Only for an epoch's end, where Keras's next act is to wait for the same result."""
+        if (step := self._step) and step.done_at is None:
+            with suppress(Exception):  # a failed step is Keras's to raise
+                step.wait()
+            step.done_at = step.done_at or self._clock()
+
+    def forget(self) -> None:
+        self._step = self._previous = None
+
     def stop(self) -> None:
-        self._step = self.read_pending = None
+        self._step = self._previous = self.read_pending = None
         if self._thread:
             self._queue.put(None)
             self._thread.join(0.05)
 
-    def _follow(self) -> None:
+    def _note_ends(self) -> None:
         lag = last_done = 0.0
         while step := self._queue.get():
             if not self._queue.empty():

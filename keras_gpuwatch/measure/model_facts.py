@@ -59,13 +59,16 @@ def _input_shape(layer: Any) -> tuple[int, ...]:
     return tuple(shape)[1:]
 
 
-def _work(layer: Any, repeats: int) -> Iterator[tuple[float, float, int]]:
+def _work(
+    layer: Any, repeats: int, shape: tuple[int, ...] | None = None
+) -> Iterator[tuple[float, float, int]]:
     """For each innermost layer: operations and activations a sample, and sequential steps."""
     inner = list(layer._flatten_layers(include_self=False, recursive=False))
     if is_a(layer, "InputLayer", "Metric"):
         return
     if is_a(layer, "TimeDistributed"):
-        yield from _work(layer.layer, repeats * _input_shape(layer)[0])
+        shape = _input_shape(layer)
+        yield from _work(layer.layer, repeats * shape[0], shape[1:])
     elif inner and not is_a(layer, "RNN"):
         if is_a(layer, "MultiHeadAttention"):  # the scores, which have no weights
             scores = repeats * layer._num_heads * math.prod(_input_shape(layer._query_dense)[:-1]) ** 2
@@ -76,14 +79,15 @@ def _work(layer: Any, repeats: int) -> Iterator[tuple[float, float, int]]:
     elif not type(layer).__module__.startswith(("keras.", "tf_keras.")) or is_a(layer, "Lambda"):
         raise TypeError("a custom layer may do any amount of work")
     elif layer.weights or hasattr(layer, "input") or getattr(layer, "_build_shapes_dict", None):
-        shape = _input_shape(layer)
+        shape = shape or _input_shape(layer)
         weights = 0 if is_a(layer, "Embedding") else sum(math.prod(weight.shape) for weight in layer.weights)
         strides = math.prod(getattr(layer, "strides", None) or [1]) if weights else 1
         places = repeats * math.prod(shape[:-1]) / (1 if "Transpose" in type(layer).__name__ else strides)
         width = max(shape[-1] if shape else 1, getattr(layer, "units", 0), getattr(layer, "filters", 0) or 0)
         recurrent = is_a(layer, "RNN")
         values = places * width * (8 if recurrent else getattr(layer, "output_dim", 1))  # 8: gates and states
-        yield _FLOPS_PER_WEIGHT * weights * places, values, shape[0] if recurrent else 0
+        kernels = 4 if "ConvLSTM" in type(layer).__name__ else 1  # it convolves for each gate apart
+        yield _FLOPS_PER_WEIGHT * weights * places, values, kernels * shape[0] if recurrent else 0
 
 
 def _slow_rnn(layer: Any, model: Any) -> SlowRnn | None:

@@ -44,7 +44,7 @@ class PythonFetch:
         """Batches and samples."""
         if self._stacked and type(data).__name__ == "PartialBatchList":
             return len(data), sum(first_leaf(batch).shape[0] for batch in data) * self._copies
-        shape = getattr(first_leaf(data), "shape", ())
+        shape: Any = getattr(first_leaf(data), "shape", ())
         batches, rest = (shape[0], shape[1:]) if self._stacked else (1, shape)
         return batches, batches * rest[0] * self._copies if rest else 0
 

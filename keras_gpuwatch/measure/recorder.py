@@ -23,6 +23,7 @@ _NVML_METRICS = {"gpu_util_pct": "util_pct", "gpu_power_w": "power_w"}
 # Reading every weight's device takes milliseconds on a large model, so not at every short epoch.
 _RELOCATE_S = 30.0
 _BATCH_PATIENCE_S = 0.05
+_MOST_MARKS = 400
 
 
 class Recorder:
@@ -97,8 +98,6 @@ class Recorder:
         self.timer.end_steps()
         if self.fetch:
             self.attempt("input wait", self.fetch.end_steps)
-        if self._meter:
-            self._meter.end(self.timer.booked_until)
 
     def begin_validation(self) -> None:
         self.timer.begin_validation()
@@ -106,6 +105,8 @@ class Recorder:
 
     def end_epoch(self, epoch: int) -> Epoch:
         self.timer.end_epoch()
+        if self._meter:
+            self._meter.end(self.timer.trained_until)
         self._check_input()
         if not self._epochs or self.clock() - self._located_at > _RELOCATE_S:
             self._locate()
@@ -143,7 +144,7 @@ class Recorder:
             host_mb=self.attempt("host memory", host.resident_mb), allocator_mb=memory and memory[0]
         )
         recent = summary.between(self._marks[max(-4, -len(self._marks))], now)
-        self._marks = summary.thinned([*self._marks, now])
+        self._marks = summary.thinned([*self._marks, now], _MOST_MARKS, lambda mark: mark.wall)
         self.starved = recent.wait > 0.05 * recent.training
         if self.starved and self.fetch and self.facts.input.stages and now.wall >= self._next_profile:
             self.attempt("tf.data's stages", self._time_stages)

@@ -6,13 +6,14 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from keras_gpuwatch import summary
 from keras_gpuwatch.measure import cuda
 from keras_gpuwatch.records import Card, Device, Reading
 
 if TYPE_CHECKING:
     from keras_gpuwatch.measure.nvml import Gpu
 
-# About 7 MB of readings over all cards. Beyond it, every other one of the older half is dropped.
+# About 7 MB of readings over all cards.
 _MOST_READINGS = 16_000
 # Under interval="batch" the thread still reads this often, so that a stall is seen.
 _FALLBACK_INTERVAL_S = 1.0
@@ -89,9 +90,8 @@ class Sampler:
             for position, gpu in enumerate(self._gpus):
                 readings = self.readings[position]
                 readings.append(gpu.read(self._clock))
-                if len(readings) > _MOST_READINGS // len(self._gpus):
-                    half = len(readings) // 2
-                    self.readings[position] = readings[:half:2] + readings[half:]
+                most = _MOST_READINGS // len(self._gpus)
+                self.readings[position] = summary.thinned(readings, most, lambda reading: reading.time_s)
             self._overdue = False
             self._answered.set()
             if not self._stopped:

@@ -148,7 +148,7 @@ class TfFetch:
         leaf = first_leaf(data)
         if isinstance(leaf, tf.distribute.DistributedValues):
             data = leaf = leaf.values[0]
-        shape = getattr(leaf, "shape", ())
+        shape: Any = getattr(leaf, "shape", ())
         self._timer.saw(1, (shape[0] or 0) * self._copies if len(shape) else 0, data)
 
 

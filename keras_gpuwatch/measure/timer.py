@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
+import numpy as np
+
 from keras_gpuwatch.measure.device_clock import DeviceClock
 from keras_gpuwatch.records import Table, Totals
 
@@ -17,7 +19,7 @@ SHORTEST_WAIT_S = 0.0006
 _SHORTEST_COMPILATION_S = 0.01
 
 _COLUMNS = ("epoch", "batch", "end_s", "seconds", "wait_s", "batches", "samples", "compiled")
-_MOST_ROWS = 2**16  # 4 MB
+_MOST_ROWS = 50_000  # 3 MB
 
 
 class Timer:
@@ -31,7 +33,8 @@ class Timer:
         self.callback = ""  # the one that is running
         self.batch_size: int | None = None
         self.steps = 0  # calls of the train function, compiling ones included
-        self.step_start = 0.0
+        self.step_start = self.trained_until = 0.0
+        self._steady = False  # the latest step
         self.input_error: Exception | None = None  # left by an input probe, which must not raise
         self._epoch = self._batch = 0
         self._callbacks: defaultdict[str, float] = defaultdict(float)
@@ -91,7 +94,9 @@ class Timer:
         suspect = busy > _SHORTEST_COMPILATION_S or not self.steps
         compiled = (suspect and self._has_compiled(self._data)) or not self.steps
         if compiled:
-            sums["recompile" if self.steps else "warm_up"] += busy
+            backlog = min(busy, self.device.backlog_after(self.step_start)) if self._steady else 0.0
+            sums["step"] += backlog
+            sums["recompile" if self.steps else "warm_up"] += busy - backlog
             sums["compilations"] += 1
             sums["cold_wait"] += wait
         else:
@@ -108,21 +113,19 @@ class Timer:
             self._thin_rows()
         self.steps += 1
         self._batch += batches
-        self.booked_until, self._data = now, None
+        self.booked_until, self._data, self._steady = now, None, not compiled
         self._wait = self._fetch = self._charged = self._samples = self._batches = 0
         return not compiled
 
     def end_steps(self) -> None:
-        """What follows the last batch: the device catching up, the input's last answer, then a pause."""
+        """What follows the last batch: the input's last answer, and a pause."""
         now = self.clock()
-        room = now - self.booked_until - self._charged
-        wait = min(self._wait, room)
-        busy = min(self.device.busy_within(self.booked_until, now), room - wait)
-        steady = self._rows and not self._rows[-1]
-        self.sums["step" if steady else "warm_up"] += busy
-        self.sums["wait" if steady else "cold_wait"] += wait
-        self.sums["first_batch_wait"] += wait if steady else 0  # as when a loader restarts its workers
-        self.booked_until += busy + wait
+        self.device.follow()
+        wait = min(self._wait, now - self.booked_until - self._charged)
+        self.sums["wait" if self._steady else "cold_wait"] += wait
+        self.sums["first_batch_wait"] += wait if self._steady else 0  # as when a loader restarts its workers
+        self._charged += wait
+        self.trained_until = self.booked_until
         self._book("pause", now)
         self._wait = self._fetch = self._samples = self._batches = 0
         self.phase, self._data = "between epochs", None
@@ -139,7 +142,9 @@ class Timer:
         self.phase = "between epochs"
 
     def end_epoch(self) -> None:
+        self.device.drain()
         self._book("pause", self.clock())
+        self.device.forget()
         self.sums["epochs"] += 1
 
     def end(self) -> None:
@@ -165,16 +170,20 @@ class Timer:
     def _book(self, phase: str | None, until: float) -> float:
         """Give a phase the time since the last booking, less the callbacks'. None is the remainder."""
         seconds = max(0.0, until - self.booked_until - self._charged)
+        # The host may be many steps ahead of the device, whose catching up is still training.
+        if busy := min(seconds, self.device.busy_within(self.booked_until, until)):
+            self.sums["step" if self._steady else "warm_up"] += busy
+            self.trained_until = self.booked_until + busy
+            seconds -= busy
         if phase:
             self.sums[phase] += seconds
         self.booked_until, self._charged = until, 0.0
         return seconds
 
     def _thin_rows(self) -> None:
-        """Drop every other row of the older half."""
-        width = len(_COLUMNS)
-        half = _MOST_ROWS // 2 * width
-        older = self._rows[: half // 2]
-        for column in range(width):
-            older[column::width] = self._rows[column : half : 2 * width]
-        self._rows = older + self._rows[half:]
+        """As `summary.thinned` does, but on the packed rows."""
+        rows = np.array(self._rows).reshape(-1, len(_COLUMNS))
+        older, latest = np.split(rows, [len(rows) * 7 // 10])
+        ends = older[:, _COLUMNS.index("end_s")]
+        _, firsts = np.unique(ends // (ends[-1] / (_MOST_ROWS // 3)), return_index=True)
+        self._rows = array("d", np.concatenate([older[firsts], latest]).tobytes())

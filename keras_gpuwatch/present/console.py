@@ -14,7 +14,7 @@ def show(text: str) -> None:
 
 
 def warn(text: str, caller: tuple[str, int]) -> None:
-    """Warn at the user's `fit` line. With no registry, Python shows it for every fit and not just the first."""
+    """Warn at the user's `fit` line. With no registry, Python shows it for every fit, not just one."""
     try:
         warnings.warn_explicit(plain(text), GPUWatchWarning, *caller)
     except GPUWatchWarning as error:  # a filter made it an error, which must not end the training

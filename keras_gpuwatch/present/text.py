@@ -56,6 +56,8 @@ def verdict(run: Run) -> str:
         return f"Too little data to tell: {run.totals.batches} batches after compilation."
     if not run.wait_measured:
         return "No fault found, but input wait was not measured."
+    if run.environment.world_size > 1:  # waiting for a slower rank looks like work
+        return "No fault found on this rank. To see whether it waits for another: keras-gpuwatch show FOLDER"
     return "Healthy: no fault found."
 
 

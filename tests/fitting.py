@@ -1,0 +1,33 @@
+"""One real `fit`, and all that it said."""
+
+import warnings
+from dataclasses import dataclass
+
+from keras_gpuwatch import GPUWatchWarning
+from keras_gpuwatch.records import CODES
+
+
+@dataclass
+class Fitted:
+    history: dict
+    said: list
+
+    @property
+    def warned(self):
+        return [code for code in (text.partition(":")[0] for text in self.said) if code in CODES]
+
+    def about(self, words):
+        return [text for text in self.said if words in text]
+
+
+def fit(model, *callbacks, **arguments):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        history = model.fit(**{"verbose": 0, **arguments}, callbacks=list(callbacks)).history
+    return Fitted(history, [str(each.message) for each in caught if each.category is GPUWatchWarning])
+
+
+def finding(callback, code):
+    found = {each.code: each for each in callback.findings}
+    assert code in found, str(callback.report)
+    return found[code]

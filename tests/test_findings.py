@@ -1,0 +1,147 @@
+"""Faults planted in real fits. test_rules.py has the thresholds and the advice, on plain records."""
+
+import itertools
+import time
+
+import numpy as np
+import pytest
+import workloads as w
+from fitting import finding, fit
+
+from keras_gpuwatch import GPUWatch
+from keras_gpuwatch.measure import model_facts, monitor
+
+keras, layers = w.keras, w.layers
+
+
+def watching(model, *callbacks, **arguments):
+    watch = GPUWatch(ignore=["not-on-gpu"])
+    return watch, fit(model, watch, *callbacks, **arguments)
+
+
+class Logger(keras.callbacks.Callback):
+    def __init__(self, action):
+        super().__init__()
+        self.action = action
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.action(batch)
+
+
+def test_the_budget_accounts_for_the_fit_and_names_a_slow_callback(capsys):
+    watch, result = watching(
+        w.dense(),
+        Logger(lambda batch: time.sleep(0.05)),
+        x=w.Batches(12),
+        validation_data=w.Batches(2),
+        epochs=2,
+    )
+    seconds = watch.report.time.set_index("phase").seconds
+    assert seconds["Logger"] >= 1.2 and seconds["validation"] > 0 and seconds["compilation"] > 0
+    assert (
+        seconds.sum() == pytest.approx(watch.report._run.totals.wall)
+        and seconds["remainder"] < 0.05 * seconds.sum()
+    )
+    assert result.warned == ["slow-callback"] and "if batch % 100" in finding(watch, "slow-callback").advice
+    assert "Found: slow-callback." in capsys.readouterr().out
+
+
+def test_a_device_that_lags_the_host_is_step_time():
+    watch, result = watching(w.busy(), x=w.Batches(25, 2048))
+    seconds = watch.report.time.set_index("phase").seconds
+    assert seconds["remainder"] + seconds["between epochs"] < seconds["step"] / 2
+    assert result.warned == [] and "Healthy" in str(watch.report)
+
+
+def test_a_few_batches_are_too_little_to_tell():
+    assert "Too little data to tell" in str(watching(w.dense(), x=w.Batches(3))[0].report)
+
+
+def test_slow_validation():
+    watch, _ = watching(w.dense(), x=w.Batches(5), validation_data=w.Batches(10, delay=0.04), epochs=3)
+    assert "validation_freq=5" in finding(watch, "slow-validation").advice
+
+
+@pytest.mark.backend("tensorflow", "jax")
+def test_eager_mode_is_not_called_a_small_batch():
+    watch, result = watching(w.dense(run_eagerly=True), x=w.Batches(30, 4))
+    assert result.warned == ["eager-mode"] and "run_eagerly=False" in finding(watch, "eager-mode").advice
+
+
+def sequences(lengths):
+    for length in lengths:
+        yield np.ones((8, length, 4), "float32"), np.zeros(8, "int32")
+
+
+@pytest.mark.backend("tensorflow", "jax")
+@pytest.mark.parametrize("forever", [True, False])
+def test_recompiling_is_told_from_warm_up(forever):
+    stack = [keras.Input((None, 4)), layers.GlobalAveragePooling1D(), layers.Dense(3, "softmax")]
+    lengths = itertools.count(1) if forever else itertools.cycle([1, 2, 3])
+    watch, result = watching(w.compiled(stack, jit_compile=True), x=sequences(lengths), steps_per_epoch=14)
+    assert result.warned == ["recompiling"] * forever, str(watch.report)
+    assert not forever or "(8, 13, 4)" in finding(watch, "recompiling").message
+
+
+def test_a_leak_on_the_host():
+    kept = []
+
+    def leak(batch):
+        kept.append(np.ones(2**19))  # 4 MB
+        time.sleep(0.04)
+
+    watch, _ = watching(w.dense(), Logger(leak), x=w.Batches(15), epochs=7)
+    assert finding(watch, "memory-growth").evidence["mb_per_batch"] == pytest.approx(4, rel=0.3)
+
+
+@pytest.mark.parametrize("stuck_in", ["the callback Logger", "the input"])
+def test_a_stall_is_said_while_the_run_is_stuck(monkeypatch, stuck_in):
+    monkeypatch.setitem(monitor.STALL_S, "step", 1)
+    monkeypatch.setitem(monitor.STALL_S, "elsewhere", 1)
+    watch = GPUWatch()
+
+    def wait_for_the_warning(batch):
+        for _ in range(400 * (batch == 8)):
+            if any(each.code == "stalled" for each in watch.findings):
+                break
+            time.sleep(0.05)
+
+    def batches():
+        for number, batch in enumerate(w.generator()):
+            wait_for_the_warning(number * (stuck_in == "the input"))
+            yield batch
+
+    logger = Logger(wait_for_the_warning if "Logger" in stuck_in else int)
+    (said,) = fit(w.dense(), watch, logger, x=batches(), steps_per_epoch=10).about("stalled")
+    assert f"in {stuck_in}, at " in said and "(test_findings.py:" in said
+
+
+def test_the_argument_that_rules_out_cudnn_is_found(monkeypatch):
+    if not w.KERAS_2:  # Keras 3 answers no whenever there is no GPU
+        rnn = keras.src.backend.rnn
+        gate = next(
+            (name for name in ("_is_gpu_available", "_is_cuda_cudnn_available") if hasattr(rnn, name)), None
+        )
+        if gate is None:
+            pytest.skip("this Keras has no cuDNN path on this backend")
+        monkeypatch.setattr(rnn, gate, lambda: True)
+    stack = [
+        keras.Input((5, 4)),
+        layers.LSTM(4, return_sequences=True, name="fine"),
+        layers.LSTM(4, return_sequences=True, activation="relu", name="a"),
+        layers.GRU(4, recurrent_dropout=0.2, name="b"),
+    ]
+    found = [(each.layer, each.found) for each in model_facts.describe(w.compiled(stack)).slow_rnns]
+    assert found == [("a", "activation='relu'"), ("b", "recurrent_dropout=0.2")]
+
+
+def test_a_models_arithmetic_is_counted():
+    stack = [
+        keras.Input((16, 16, 3)),
+        layers.Conv2D(8, 3, strides=2, padding="same"),
+        layers.Flatten(),
+        layers.Dense(2),
+    ]
+    assert model_facts.describe(w.compiled(stack)).flops == 6 * (64 * (27 * 8 + 8) + 512 * 2 + 2)
+    assert model_facts.describe(w.conv_lstm(rows=1)[0]).time_steps == 320
+    assert model_facts.describe(w.compiled([keras.Input((2,)), layers.Lambda(abs)])).flops is None

@@ -1,0 +1,91 @@
+"""Input wait and its advice, on every kind of input. The accuracy is benchmarks/input_wait.py's to measure."""
+
+import numpy as np
+import pytest
+import workloads as w
+from fitting import finding, fit
+
+from keras_gpuwatch import InputBottleneckCallback
+
+SLOW = 0.03
+WORKERS = "model.fit(..., workers=" if w.KERAS_2 else "super().__init__(workers="
+
+
+def starved(x, model=None, **arguments):
+    watch = InputBottleneckCallback()
+    result = fit(model or w.dense(), watch, x=x, **arguments)
+    assert result.warned == ["input-bound"], str(watch.report)
+    assert "batch_size" not in watch.findings[0].advice
+    return result.history, finding(watch, "input-bound")
+
+
+@pytest.mark.parametrize("per_execution", [1, 4])
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda: w.generator(delay=SLOW), "Move its body into a"),
+        (lambda: w.Batches(32, delay=SLOW), WORKERS),
+        (lambda: w.tf_dataset(32, delay=SLOW), ".map(load, num_parallel_calls=tf.data.AUTOTUNE)"),
+        pytest.param(
+            lambda: w.data_loader(32, delay=SLOW),
+            "DataLoader(..., num_workers=",
+            marks=pytest.mark.backend("torch"),
+        ),
+    ],
+    ids=["generator", "PyDataset", "tf.data", "DataLoader"],
+)
+def test_a_slow_input_gets_the_advice_for_its_kind(make, advice, per_execution):
+    history, found = starved(make(), w.dense(steps_per_execution=per_execution), steps_per_epoch=32)
+    assert history["input_wait_pct"][0] > 50
+    assert history["samples_per_sec"][0] * history["step_ms"][0] == pytest.approx(32_000)
+    assert advice in found.advice and "prefetch" not in found.advice and not found.changes_training
+    assert "the CPU waits" in found.message and "GPU" not in str(found)
+
+
+def test_the_users_line_is_named():
+    _, found = starved(w.Batches(30, delay=SLOW))
+    assert "__getitem__ (workloads.py:" in found.message and "GIL" not in found.message
+
+
+def test_python_that_holds_the_gil_gets_processes():
+    _, found = starved(w.Batches(30, delay=SLOW, work=w.spin))
+    assert "spin (workloads.py:" in found.message and "use_multiprocessing=True" in found.advice
+
+
+def test_a_map_that_holds_the_gil_is_not_told_to_run_in_parallel():
+    _, found = starved(w.tf_dataset(30, delay=SLOW, work=w.spin))
+    assert "GIL" in found.message and "num_parallel_calls" not in found.advice
+
+
+def test_what_is_in_place_is_not_advised():
+    _, found = starved(w.tf_dataset(24, delay=0.08, num_parallel_calls=2).prefetch(2))
+    assert "already parallel" in found.message and "already prefetched" in found.message
+    assert "num_parallel_calls" not in found.advice and "prefetch" not in found.advice
+
+
+def test_a_shuffle_buffer_that_refills_every_epoch():
+    _, found = starved(w.tf_dataset(12, delay=SLOW).shuffle(12), epochs=3)
+    assert "shuffle(12) refills" in found.message
+
+
+def test_arrays_that_are_ready_are_not_input_bound():
+    x, y = w.arrays(512 * 30)
+    result = fit(w.busy(), InputBottleneckCallback(), x=x, y=y, batch_size=512)
+    assert result.said == []
+
+
+@pytest.mark.backend("jax", "tensorflow")
+def test_a_loader_that_overlaps_the_step_is_not_input_bound():
+    if w.BACKEND == "jax" and w.keras.__version__.startswith(("3.3", "3.4", "3.5")):
+        pytest.skip("this Keras waits for each step, so nothing overlaps")
+    result = fit(w.busy(), InputBottleneckCallback(), x=w.generator(4096, delay=0.01), steps_per_epoch=20)
+    assert result.said == []
+
+
+@pytest.mark.parametrize("per_execution", [1, 4])
+def test_every_batch_and_sample_is_counted(per_execution):
+    x, y = w.arrays(100)
+    watch = InputBottleneckCallback()
+    fit(w.dense(steps_per_execution=per_execution), watch, x=x, y=y, batch_size=10, epochs=3)
+    assert np.array_equal(watch.report.steps.batch, np.tile(np.arange(10), 3))
+    assert watch.report._run.totals.samples == 10 * watch.report._run.totals.batches > 0
