@@ -132,6 +132,7 @@ def test_layers_left_on_the_cpu_are_named(on_fake_gpu, monkeypatch):
     assert "left" in finding(watch, "not-on-gpu").message
 
 
+@pytest.mark.skipif(w.keras.__version__.startswith("3.3"), reason="this Keras hands callbacks plain floats")
 def test_a_first_step_on_the_cpu_is_noticed(on_fake_gpu, monkeypatch):
     claim_cpu_for(on_fake_gpu, monkeypatch, [()])  # the loss
     assert fit(w.dense(), GPUPlacementCallback(), x=X, y=Y).about("but the steps run on the CPU")
@@ -157,12 +158,11 @@ def test_warnings_made_errors_do_not_end_the_fit(capsys):
 
 
 def test_ignore_and_threshold():
-    slow = {"x": w.generator(delay=0.03), "steps_per_epoch": 10}
     for quiet in (
         InputBottleneckCallback(ignore=["input-bound"]),
         InputBottleneckCallback(threshold_pct=100),
     ):
-        assert fit(w.dense(), quiet, **slow).warned == [] and quiet.findings == []
+        assert fit(w.dense(), quiet, x=w.Batches(10, delay=0.03)).warned == [] and quiet.findings == []
 
 
 def test_the_report_is_readable_before_and_during_a_fit():
@@ -189,6 +189,6 @@ def test_importing_and_constructing_start_nothing():
 import sys, threading, keras_gpuwatch
 assert "keras" not in sys.modules
 keras_gpuwatch.GPUWatch(devices=[0])
-print([name for name in ("pynvml", "keras_gpuwatch.session") if name in sys.modules], threading.active_count())
+print([*{"pynvml", "keras_gpuwatch.session"} & set(sys.modules)], threading.active_count())
 """
     assert python(code).stdout == "[] 1\n"

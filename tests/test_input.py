@@ -1,4 +1,4 @@
-"""Input wait and its advice, on every kind of input. The accuracy is benchmarks/input_wait.py's to measure."""
+"""Input wait and its advice, on every kind of input. benchmarks/input_wait.py measures accuracy."""
 
 import numpy as np
 import pytest
@@ -82,7 +82,7 @@ def test_a_loader_that_overlaps_the_step_is_not_input_bound():
     assert result.said == []
 
 
-@pytest.mark.parametrize("per_execution", [1, 4])
+@pytest.mark.parametrize("per_execution", [1, 5])
 def test_every_batch_and_sample_is_counted(per_execution):
     x, y = w.arrays(100)
     watch = InputBottleneckCallback()

@@ -35,6 +35,7 @@ def input_bound(run: Run, stretch: Totals) -> Finding | None:
             "wait_ms": round(1000 * wait / batches, 2),
             "input": run.input.kind,
             "place": remedy.place or run.input_profile.place,
+            "suggested_workers": remedy.workers,
             "gil_share": run.input_profile.gil_share,
             "busy_cores": run.input_profile.busy_cores,
         },

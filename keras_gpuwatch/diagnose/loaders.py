@@ -20,6 +20,7 @@ class Remedy:
     saved_s: float | None = None  # None: all of the wait
     changes_training: bool = False
     place: str = ""
+    workers: int | None = None
 
 
 def holds_gil(run: Run) -> bool:
@@ -106,6 +107,7 @@ def remedy(run: Run, stretch: Totals) -> Remedy:
         cause,
         _with_workers(run, count, needs_processes or facts.processes),
         saved_by(stretch, load_s, gain / working),
+        workers=count,
     )
 
 

@@ -4,7 +4,7 @@ import re
 
 from keras_gpuwatch import summary
 from keras_gpuwatch.diagnose.gain import ENOUGH_BATCHES, ms, speedup, steady_seconds
-from keras_gpuwatch.diagnose.step_cost import arithmetic_s, overhead_s
+from keras_gpuwatch.diagnose.step_cost import arithmetic_s, overhead_s, sample_s
 from keras_gpuwatch.records import Finding, Run
 
 _WHAT_IF = "keras_gpuwatch.what_if(model, x, y)"
@@ -13,9 +13,9 @@ _WHAT_IF = "keras_gpuwatch.what_if(model, x, y)"
 _SLOWEST_MACHINE = 4
 _MOST_ARITHMETIC = 1 / 3
 _BUSY_PCT = 80
-_SMALL_MODEL = 1e6  # weights; above it, their update alone is work for a GPU
+_GPU_OVERHEAD_S = 0.002  # a step of a few dozen kernels
 # Beyond these, a larger batch is more likely to cost accuracy than to be worth its speed.
-_LARGEST_BATCH, _LARGEST_GROWTH, _FEWEST_STEPS_AN_EPOCH = 512, 16, 8
+_LARGEST_ON_CPU, _LARGEST_ON_GPU, _LARGEST_GROWTH, _FEWEST_STEPS_AN_EPOCH = 512, 2048, 16, 8
 # Warm-up compiles for the first batch and a partial one, and perhaps for a handful of bucket lengths.
 _WARM_UP_COMPILATIONS, _WARM_UP_WHILE_RUNNING = 5, 10
 
@@ -25,7 +25,8 @@ def _larger_batch(run: Run, batch: int, arithmetic: float, overhead: float) -> i
     facts = run.input
     batches = facts.batches or facts.steps_per_epoch
     rows = facts.rows or (batches and batches * batch)
-    most = min(_LARGEST_BATCH * run.placement.replicas, max(32, _LARGEST_GROWTH * batch))
+    largest = _LARGEST_ON_CPU if run.placement.kind == "CPU" else _LARGEST_ON_GPU
+    most = min(largest * run.placement.replicas, max(32, _LARGEST_GROWTH * batch))
     larger = 1 << (batch.bit_length() - 1)
     while 2 * larger <= min(most, (rows or most * _FEWEST_STEPS_AN_EPOCH) / _FEWEST_STEPS_AN_EPOCH):
         if larger >= 2 * batch and larger / batch * arithmetic >= overhead:
@@ -52,11 +53,15 @@ def _where_batch_is_set(run: Run, batch: int, larger: int) -> str:
     return change
 
 
-def _same_training(run: Run) -> str:
-    if run.model.steps_per_execution > 1:
-        return ""
+def _steps_per_execution(run: Run) -> int:
+    """1 where there is none to suggest."""
     steps = run.input.steps_per_epoch  # an execution does not stop at the end of an epoch
-    count = max(each for each in range(1, 33) if not steps or steps % each == 0)
+    most = 32 if run.model.steps_per_execution == 1 else 1
+    return max(each for each in range(1, most + 1) if not steps or steps % each == 0)
+
+
+def _same_training(run: Run) -> str:
+    count = _steps_per_execution(run)
     caveat = " (it gains little on torch)" if run.environment.backend == "torch" else ""
     return f"\nTo keep training the same{caveat}: model.compile(..., steps_per_execution={count})" * (
         count > 1
@@ -89,12 +94,21 @@ def small_batch(run: Run) -> Finding | None:
         "is overhead that does not grow with the batch. "
         f"The {kind} has too little to do; the input is not the cause."
     )
-    too_small = run.model.parameters < _SMALL_MODEL and arithmetic * max(larger / batch, 1) < overhead / 2
+    on_cpu = sample_s(run, "CPU")  # a CPU that does a fair batch within a GPU's overhead cannot lose to it
+    too_small = on_cpu is not None and on_cpu * max(larger, 128) < (
+        overhead if kind == "GPU" else _GPU_OVERHEAD_S
+    )
     if too_small:
         message += f"\nThis model ({run.model.parameters:,} weights) is too small to gain from a GPU"
         message += ": a CPU may be as fast." if kind == "GPU" else "."
-    evidence = {"batch_size": batch, "step_ms": round(1000 * step, 3), "too_small_for_gpu": too_small}
-    if larger >= 2 * batch and gain and gain >= 1.25:
+    evidence = {
+        "batch_size": batch,
+        "step_ms": round(1000 * step, 3),
+        "too_small_for_gpu": too_small,
+        "suggested_steps_per_execution": _steps_per_execution(run),
+    }
+    # From the usual 32 up, a mere doubling is not worth a change to training.
+    if larger >= (2 if per_replica < 32 else 4) * batch and gain and gain >= 1.25:
         advice = (
             f"{_where_batch_is_set(run, batch, larger)}\n"
             "A larger batch changes training: check the accuracy, and the learning rate may need to rise."

@@ -5,18 +5,18 @@ from keras_gpuwatch.records import Run
 
 # Seconds for a step that computes nothing: fixed, for each weight tensor, for each recurrent time step.
 _OVERHEAD_S = {
-    "tensorflow": (0.0008, 0.00004, 0.0002),
-    "jax": (0.0003, 0.00002, 0.00005),
-    "torch": (0.002, 0.0003, 0.001),
+    "tensorflow": (0.0009, 0.00005, 0.0001),
+    "jax": (0.0003, 0.00002, 0.00003),
+    "torch": (0.0012, 0.00025, 0.0004),
 }
 # Operations, activations and weight updates a second. The CPU's are for one core. The GPU's are about
 # half of a T4's peak, so that a step is rarely called overhead when it is arithmetic.
-_RATES = {"CPU": (3e10, 1.5e8, 2e8), "GPU": (4e12, 1e10, 1e10)}
+_RATES = {"CPU": (7e10, 3e8, 2e8), "GPU": (4e12, 1e10, 1e10)}
 _MOST_USEFUL_CORES = 8
 
 
-def _rates(run: Run) -> list[float]:
-    if run.placement.kind != "CPU":
+def _rates(run: Run, kind: str) -> list[float]:
+    if kind != "CPU":
         return list(_RATES["GPU"])
     return [rate * min(run.environment.cores, _MOST_USEFUL_CORES) for rate in _RATES["CPU"]]
 
@@ -25,20 +25,23 @@ def overhead_s(run: Run) -> float:
     """What a compiled step of this model usually costs, whatever its batch."""
     fixed, per_tensor, per_time_step = _OVERHEAD_S.get(run.environment.backend, _OVERHEAD_S["torch"])
     model = run.model
-    updates = model.parameters / _rates(run)[2]
+    updates = model.parameters / _rates(run, run.placement.kind)[2]
     return fixed + per_tensor * model.weight_tensors + per_time_step * model.time_steps + updates
+
+
+def sample_s(run: Run, kind: str) -> float | None:
+    """The arithmetic of one sample on a CPU or a GPU, from the layers' shapes."""
+    operations, activations, _ = _rates(run, kind)
+    if run.model.flops is None or run.model.activations is None:
+        return None
+    return run.model.flops / operations + run.model.activations / activations
 
 
 def arithmetic_s(run: Run) -> float | None:
     """The part of a step that grows with the batch, on one replica."""
-    model, totals, bounds = run.model, run.totals, []
-    if model.flops is not None and model.activations is not None and run.batch_size:
-        operations, activations, _ = _rates(run)
-        bounds.append(
-            run.batch_size
-            / run.placement.replicas
-            * (model.flops / operations + model.activations / activations)
-        )
+    totals, each, bounds = run.totals, sample_s(run, run.placement.kind), []
+    if each is not None and run.batch_size:
+        bounds.append(each * run.batch_size / run.placement.replicas)
     busy = summary.over_gpus(totals, "sm_pct") or summary.over_gpus(totals, "util_pct")
     if busy and totals.batches and run.placement.kind == "GPU":
         bounds.append(busy / 100 * totals.training / totals.batches)

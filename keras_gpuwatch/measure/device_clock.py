@@ -16,10 +16,10 @@ from typing import Any
 
 from keras_gpuwatch.measure.backends import Pending
 
-# Waking the thread costs tens of microseconds, so it follows steps only for a while after the
-# host was last held up for a millisecond.
+# Waking the thread can cost 0.1 ms, so it follows steps only for a while after the host was held up:
+# briefly after a millisecond, which is often just the GIL, and for longer after a real wait.
 _LONG_S = 0.001
-_ALERT_STEPS = 200
+_FIRST_ALERT_STEPS, _MOST_ALERT_STEPS = 8, 200
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ class DeviceClock:
     def __init__(
         self, read_pending: Callable[[Any], Pending | None] | None, clock: Callable[[], float]
     ) -> None:
-        self.alert = _ALERT_STEPS
+        self.alert = _FIRST_ALERT_STEPS
         self.read_pending, self._clock = read_pending, clock
         self._step: _Step | None = None  # the latest, unless it is known to be done
         self._previous: _Step | None = None
@@ -61,7 +61,7 @@ class DeviceClock:
         """How much of a stretch that has just ended the device had nothing to do."""
         step, seconds = self._step, end - start
         if seconds > _LONG_S:
-            self.alert = _ALERT_STEPS
+            self.alert = max(self.alert, min(_MOST_ALERT_STEPS, int((seconds / _LONG_S) ** 2)))
         if step is None:
             return seconds
         if step.done_at is not None:

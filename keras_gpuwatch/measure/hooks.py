@@ -3,6 +3,7 @@
 Keras's own hook is always called, outside any `try` of ours, so the user's exceptions pass through.
 """
 
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -33,7 +34,7 @@ class Hooks:
         self._callbacks: list[Any] | None = None  # Keras's own list, once ours is in its place
         self._active = True
         self._batch, self._next_tick, self._per_step = 0, 0.0, 1
-        self._steps: int | None = None
+        self._steps = sys.maxsize  # in an epoch, until Keras says
         self._keras = {name: getattr(callback_list, name) for name in vars(Hooks) if name.startswith("on_")}
         self._keras_batch_begin = self._keras["on_train_batch_begin"]
         self._keras_batch_end = self._keras["on_train_batch_end"]
@@ -57,9 +58,12 @@ class Hooks:
             self._safely(self._recorder.begin_steps)
         self._keras_batch_begin(batch, logs)
         self._batch, fetch = batch, self._recorder.fetch
+        last = batch + self._per_step >= self._steps
         try:
+            if last:  # a partial batch compiles, while earlier steps may still be running
+                self._timer.device.follow()
             if fetch:
-                fetch.begin_step(first, batch + self._per_step >= (self._steps or 2**63))
+                fetch.begin_step(first, last)
         except Exception as error:
             self._timer.input_error = error
 
@@ -71,7 +75,7 @@ class Hooks:
             timer.input_error, timer.device.read_pending = error, None
         self._keras_batch_end(batch, logs)
         try:
-            steady = timer.end_step(min(self._per_step, (self._steps or 2**63) - self._batch))
+            steady = timer.end_step(min(self._per_step, self._steps - self._batch))
             if not steady or self._listener.reads_every_batch:
                 self._recorder.after_unusual_step(logs, steady)
                 if timer.steps == 1:
@@ -124,7 +128,7 @@ class Hooks:
             self._callbacks, terminal = self._list.callbacks, self._listener.terminal
             self._list.callbacks = [TimedCallback(each, self._timer, terminal) for each in self._callbacks]
             self._per_step = self._recorder.facts.model.steps_per_execution
-            self._steps = (getattr(self._list, "params", None) or {}).get("steps")
+            self._steps = (getattr(self._list, "params", None) or {}).get("steps") or sys.maxsize
         self._recorder.begin_epoch(epoch)
 
     def _end_steps(self) -> None:

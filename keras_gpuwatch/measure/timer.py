@@ -139,6 +139,7 @@ class Timer:
         if not self.sums["validations"]:
             self.sums["first_validation"] = seconds
         self.sums["validations"] += 1
+        self._has_compiled(None)  # so that what validation compiled is not laid to the next pause
         self.phase = "between epochs"
 
     def end_epoch(self) -> None:
@@ -175,6 +176,8 @@ class Timer:
             self.sums["step" if self._steady else "warm_up"] += busy
             self.trained_until = self.booked_until + busy
             seconds -= busy
+        if phase == "pause" and seconds > _SHORTEST_COMPILATION_S and self._has_compiled(None):
+            phase = "warm_up"  # the metrics' own functions, around the first epoch
         if phase:
             self.sums[phase] += seconds
         self.booked_until, self._charged = until, 0.0

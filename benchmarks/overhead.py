@@ -1,0 +1,201 @@
+"""What watching costs: `python benchmarks/overhead.py steps|epochs|memory|import`, under one KERAS_BACKEND.
+
+Identical fits differ by 15% on a shared machine, so each figure is the median difference from a bare
+fit over many short rounds in shuffled order. "bare again" is the noise floor. With no GPU, NVML is the fake.
+"""
+
+import argparse
+import contextlib
+import gc
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median, quantiles
+
+import psutil
+import pynvml
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import workloads as w
+from fakes import FakeNvml, build_nvml
+
+from keras_gpuwatch import GPUWatch
+
+Callback = w.keras.callbacks.Callback
+
+
+class Stopwatch(Callback):
+    """From the second epoch's start to the last one's, so start-up is left out."""
+
+    def on_train_begin(self, logs=None):
+        self.starts = []
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.starts.append(time.perf_counter())
+
+
+class Empty(Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        pass
+
+
+class NvmlAtEachBatch(Callback):
+    def on_train_begin(self, logs=None):
+        pynvml.nvmlInit()
+        self.handle = pynvml.nvmlDeviceGetHandleByIndex(0)
+
+    def on_train_batch_end(self, batch, logs=None):
+        pynvml.nvmlDeviceGetUtilizationRates(self.handle)
+        pynvml.nvmlDeviceGetMemoryInfo(self.handle)
+
+
+class TraceMl(Callback):
+    def on_train_begin(self, logs=None):
+        import traceml_ai
+
+        self.real = real = self.model.train_function
+
+        def traced(data):
+            with traceml_ai.trace_step(self.model):
+                return real(data)
+
+        self.model.train_function = traced
+
+    def on_train_end(self, logs=None):
+        self.model.train_function = self.real
+
+
+class StopAt(Callback):
+    """Ends the last epoch after one step: it is only there to mark the end of the one before."""
+
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == self.params["epochs"] - 1:
+            self.model.stop_training = True
+
+
+def watch(**arguments):
+    return GPUWatch(devices=[0], verbose=0, **arguments)
+
+
+def compare(model, variants, rounds, units, **fitting):
+    seconds = {name: [] for name in variants}
+    for _ in range(rounds):
+        for name in random.sample(list(variants), len(variants)):
+            if name == "TensorBoard profiler" and len(seconds[name]) >= 5:  # it takes seconds to write
+                continue
+            stopwatch = Stopwatch()
+            model.fit(**fitting, verbose=0, callbacks=[stopwatch, StopAt(), *variants[name]()])
+            seconds[name].append((stopwatch.starts[-1] - stopwatch.starts[1]) / units)
+    bare = seconds.pop("bare")
+    print(f"  bare: {1e6 * median(bare):,.0f} us")
+    for name, times in seconds.items():
+        added = [1e6 * (time - base) for time, base in zip(times, bare, strict=False)]
+        low, middle, high = quantiles(added)
+        error = 0.93 * (high - low) / len(added) ** 0.5  # the standard error of a median
+        print(
+            f"  {name:<24}{middle:>+8.0f} us +- {error:<5.0f}{middle / median(bare) / 1e4:>+6.1f}%",
+            flush=True,
+        )
+
+
+def steps(rounds):
+    usual = {"bare": list, "bare again": list, "GPUWatch": lambda: [watch()]}
+    others = {"empty batch-end hook": lambda: [Empty()], "NVML at each batch": lambda: [NvmlAtEachBatch()]}
+    if w.BACKEND != "torch" and find_spec("tensorboard"):
+        profiler = w.keras.callbacks.TensorBoard
+        others["TensorBoard profiler"] = lambda: [profiler(tempfile.mkdtemp(), profile_batch=(2, 302))]
+    if w.BACKEND == "torch" and find_spec("traceml_ai"):
+        others["TraceML trace_step"] = lambda: [TraceMl()]
+    print("a step of a tiny model")
+    x, y = w.arrays(8 * 150)
+    compare(w.dense(), usual | others, rounds, 150, x=x, y=y, batch_size=8, epochs=3)
+    print("a step of a larger model")
+    x, y = w.arrays(128 * 40)
+    compare(w.busy(), usual, rounds, 40, x=x, y=y, batch_size=128, epochs=3)
+
+
+def epochs(rounds):
+    x, y = w.arrays(16)
+    fitting = {"x": w.tf_dataset(2, 8)} if w.BACKEND == "tensorflow" else {"x": x, "y": y, "batch_size": 8}
+    print("an epoch of two steps")
+    compare(
+        w.dense(),
+        {"bare": list, "bare again": list, "GPUWatch": lambda: [watch()]},
+        rounds,
+        20,
+        **fitting,
+        epochs=22,
+    )
+    stopwatch, callbacks = Stopwatch(), bare_loop(watch())
+    stopwatch.on_train_begin()
+    for epoch in range(10_000):
+        stopwatch.on_epoch_begin(epoch)
+        run_epoch(callbacks, epoch, 2)
+    callbacks.on_train_end()
+    times = [1e6 * (end - start) for start, end in zip(stopwatch.starts, stopwatch.starts[1:], strict=False)]
+    print(
+        "  hooks alone, of 10,000 epochs: "
+        f"first 1,000 {median(times[:1000]):.0f} us, last {median(times[-1000:]):.0f} us"
+    )
+
+
+def bare_loop(*callbacks):
+    """Keras's callback list with no training between its calls, to reach millions of steps."""
+    callback_list = w.keras.callbacks.CallbackList(list(callbacks), model=w.dense())
+    callback_list._async_train = False  # or Keras's thread pool is what gets measured
+    callback_list.on_train_begin()
+    return callback_list
+
+
+def run_epoch(callbacks, epoch, count):
+    callbacks.on_epoch_begin(epoch)
+    for batch in range(count):
+        callbacks.on_train_batch_begin(batch)
+        callbacks.on_train_batch_end(batch)
+    callbacks.on_epoch_end(epoch, {})
+
+
+def memory(rounds):
+    w.dense()
+    gc.collect()
+    before = psutil.Process().memory_info().rss
+    callbacks = bare_loop(watch(interval=0.001))  # as many readings as hours at the usual interval
+    for epoch in range(1000):
+        run_epoch(callbacks, epoch, 10_000)
+        if epoch + 1 in (100, 1000):
+            print(
+                f"  {(epoch + 1) * 10_000:,} steps: "
+                f"+{(psutil.Process().memory_info().rss - before) / 2**20:.1f} MB"
+            )
+    callbacks.on_train_end()
+
+
+def importing(rounds):
+    code = (
+        "import keras, time; t = time.perf_counter(); import keras_gpuwatch as k; k.GPUWatch(); "
+        "print(time.perf_counter() - t)"
+    )
+    times = [
+        float(subprocess.run([sys.executable, "-c", code], capture_output=True).stdout) for _ in range(5)
+    ]
+    print(f"  added to `import keras`, with a constructor: {1000 * median(times):.0f} ms")
+
+
+if __name__ == "__main__":
+    parts = {"steps": steps, "epochs": epochs, "memory": memory, "import": importing}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--rounds", type=int, default=40)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    real = shutil.which("nvidia-smi")
+    print(f"Keras {w.keras.__version__} on {w.BACKEND}, {'real' if real else 'fake'} NVML")
+    with contextlib.nullcontext() if real else FakeNvml(build_nvml(tempfile.mkdtemp())):
+        for part in arguments.parts:
+            parts[part](arguments.rounds)

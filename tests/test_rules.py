@@ -1,0 +1,245 @@
+"""The rules on plain records. No figure here was measured."""
+
+from dataclasses import replace
+
+import pytest
+
+from keras_gpuwatch.diagnose import diagnose
+from keras_gpuwatch.records import (
+    Card,
+    Device,
+    Environment,
+    GpuTotals,
+    InputFacts,
+    InputProfile,
+    ModelFacts,
+    Placement,
+    Run,
+    SlowRnn,
+    Stage,
+    Totals,
+)
+
+pytestmark = pytest.mark.once
+
+GPU = Device("GPU", 0, "Made-up card", "NVIDIA", 0, 8.0)
+HEAVY = ModelFacts(
+    parameters=10**7, weight_tensors=50, flops=1e10, activations=1e6, compute_dtypes=("float16",)
+)
+TINY = ModelFacts(parameters=5000, weight_tensors=10, flops=3e4, activations=300, compute_dtypes=("float32",))
+WAITING, COMPUTING = InputProfile(busy_cores=0.3), InputProfile(busy_cores=1.3)
+SATURATED, GIL = InputProfile(busy_cores=7.9), InputProfile("f (a.py:1)", 1, 0.9, 1.1)
+
+
+def run(
+    *, step=0.05, wait=0.0, util=95, keras="3.16.0", backend="tensorflow", seconds=60, level=None, **changes
+):
+    """A mark a second, an epoch every ten. `step` and `wait` may be functions of the time."""
+    marks = [Totals()]
+    for second in range(1, seconds + 1):
+        now, before = [each(second) if callable(each) else each for each in (step, wait)], marks[-1]
+        batches = 1 / sum(now)
+        marks.append(
+            Totals(
+                wall=second,
+                epochs=second // 10,
+                batches=before.batches + round(batches),
+                step=before.step + batches * now[0],
+                wait=before.wait + batches * now[1],
+                fetch=before.fetch + batches * now[1],
+                gpus=(GpuTotals({"util_pct": util * second}, {"util_pct": second}),),
+                **(level(second) if level else {}),
+            )
+        )
+    usual = Run(
+        environment=Environment(backend, "2.20.0", keras, cores=8, free_memory_mb=16_000),
+        placement=Placement(1.0, (GPU,), visible_gpus=1),
+        model=HEAVY,
+        input=InputFacts("arrays", rows=50_000),
+        batch_size=32,
+        cards=(Card("GPU-0", "Made-up card", 0),),
+        marks=tuple(marks),
+        status="finished",
+    )
+    return replace(usual, **changes)
+
+
+def codes(record):
+    return [finding.code for finding in diagnose(record)]
+
+
+def only(record):
+    (finding,) = diagnose(record)
+    return finding
+
+
+def test_a_busy_gpu_is_healthy():
+    assert codes(run()) == []
+
+
+def test_low_utilisation_alone_gets_no_batch_or_prefetch_advice():
+    finding = only(run(util=30))
+    assert (
+        finding.code == "unexplained" and "profile" in finding.advice and "batch_size" not in finding.advice
+    )
+
+
+def test_input_wait_separates_a_slow_loader_from_a_small_batch():
+    assert codes(run(util=33, model=TINY, step=0.002)) == ["small-batch"]
+    assert codes(run(util=33, model=TINY, step=0.002, wait=0.004)) == ["input-bound"]
+    assert codes(run(util=33, model=replace(TINY, eager="run_eagerly=True"), step=0.004)) == ["eager-mode"]
+
+
+def test_an_unmeasured_input_is_not_ruled_out():
+    unmeasured = run(util=20, model=TINY, step=0.002, wait_measured=False, input=InputFacts("tf.data"))
+    assert "could not be measured" in only(unmeasured).message
+
+
+def test_a_fault_that_starts_late_is_found():
+    finding = only(run(seconds=600, wait=lambda second: 0.1 * (second > 570)))
+    assert finding.code == "input-bound" and finding.message.startswith("in the last 30 s")
+
+
+@pytest.mark.parametrize(
+    ("facts", "advice"),
+    [
+        (InputFacts("arrays", rows=50_000), "model.fit(..., batch_size=512)"),
+        (InputFacts("arrays", rows=1100), "model.fit(..., batch_size=128)"),
+        (InputFacts("tf.data", batches=2000), "dataset.batch(512)"),
+        (InputFacts("DataLoader", batches=2000), "DataLoader(..., batch_size=512)"),
+        (InputFacts("generator", "pairs", steps_per_epoch=1000), "steps_per_epoch=62"),
+        (InputFacts("generator", "pairs", steps_per_epoch=1000), "steps_per_execution=25"),
+    ],
+)
+def test_the_batch_size_is_set_where_this_input_sets_it(facts, advice):
+    finding = only(run(util=10, model=TINY, step=0.002, input=facts))
+    assert advice in finding.advice and finding.changes_training and "too small to gain" in finding.message
+
+
+def test_small_batch_judges_a_replicas_batch_and_omits_what_is_set():
+    spread = run(util=10, step=0.002, model=replace(TINY, steps_per_execution=8))
+    finding = only(replace(spread, placement=replace(spread.placement, replicas=4)))
+    assert "batch of 8 a replica" in finding.message and "steps_per_execution" not in finding.advice
+
+
+def test_one_busy_sm_is_not_a_busy_gpu():
+    full = run(util=100, model=replace(TINY, compute_dtypes=("float16",)), step=0.002)
+    assert codes(full) == []
+    one_sm = GpuTotals({"util_pct": 6000, "sm_pct": 60}, {"util_pct": 60, "sm_pct": 60})
+    assert codes(replace(full, marks=(replace(full.totals, gpus=(one_sm,)),))) == ["small-batch"]
+
+
+@pytest.mark.parametrize(
+    ("facts", "profile", "keras", "advice", "never"),
+    [
+        (InputFacts("PyDataset"), WAITING, "3.16.0", "super().__init__(workers=", "fit(..."),
+        (InputFacts("PyDataset"), WAITING, "2.15.0", "model.fit(..., workers=", "__init__"),
+        (InputFacts("PyDataset", workers=4), GIL, "3.16.0", "use_multiprocessing=True", "prefetch"),
+        (
+            InputFacts("PyDataset", workers=8, processes=True),
+            SATURATED,
+            "3.16.0",
+            "will not help",
+            "workers=",
+        ),
+        (
+            InputFacts("DataLoader", workers=16, processes=True),
+            WAITING,
+            "3.16.0",
+            "local disk",
+            "num_workers",
+        ),
+        (InputFacts("arrays", on_disk=True, size_mb=900), WAITING, "3.16.0", "np.array(x)", "workers"),
+        (
+            InputFacts("arrays", on_disk=True, size_mb=90_000),
+            WAITING,
+            "3.16.0",
+            'shuffle="batch"',
+            "np.array",
+        ),
+        (InputFacts("arrays", float64=True), COMPUTING, "3.16.0", "float32", "workers"),
+    ],
+)
+def test_advice_for_loaders(facts, profile, keras, advice, never):
+    given = only(run(wait=0.1, input=facts, input_profile=profile, keras=keras)).advice
+    assert advice in given and never not in given
+
+
+SERIAL = Stage("map", "decode", seconds_per_batch=0.14, calls_per_batch=32, mb_per_batch=5, ran_parallel=1)
+PARALLEL = replace(SERIAL, parallel=-1, ran_parallel=8, seconds_per_batch=1.1)
+QUICK = replace(SERIAL, function="scale", seconds_per_batch=0.001)
+
+
+@pytest.mark.parametrize(
+    ("stages", "facts", "profile", "advice"),
+    [
+        ((QUICK, SERIAL), {}, COMPUTING, ".map(decode, num_parallel_calls=tf.data.AUTOTUNE)"),
+        ((replace(SERIAL, calls_per_batch=4096),), {}, COMPUTING, ".batch(4096).map(decode)"),
+        ((PARALLEL,), {}, SATURATED, ".cache()  # right after .map(decode); 500 MB"),
+        ((PARALLEL,), {"batches": 100_000}, SATURATED, "more cores"),
+        ((PARALLEL,), {"batches": None}, SATURATED, "more cores"),
+        ((replace(QUICK, random=True), PARALLEL), {}, SATURATED, "more cores"),
+        ((replace(PARALLEL, random=True),), {}, SATURATED, "RandomFlip"),
+        ((PARALLEL,), {"batches": 100_000}, WAITING, "local disk"),
+        ((replace(SERIAL, python=True),), {"batches": None}, GIL, "TensorFlow operations"),
+        ((PARALLEL,), {"prefetched": False}, COMPUTING, "dataset.prefetch("),
+    ],
+)
+def test_advice_for_tf_data(stages, facts, profile, advice):
+    pipeline = InputFacts("tf.data", **{"batches": 100, "prefetched": True, "stages": stages, **facts})
+    given = only(run(wait=0.1, input=pipeline, input_profile=profile)).advice
+    assert advice in given
+    assert all(word in advice or word not in given for word in ("cache", "prefetch", "num_parallel_calls"))
+
+
+def test_repeated_data():
+    samples_for_steps = InputFacts("generator", rows=8000, steps_per_epoch=8000, endless=True)
+    checks = InputFacts("tf.data", batches=63, steps_per_epoch=2000, endless=True)
+    finding = only(run(input=samples_for_steps, validation_input=checks))
+    assert "32 times" in finding.message and "steps_per_epoch=250, validation_steps=63" in finding.advice
+    assert (
+        codes(run(input=replace(checks, steps_per_epoch=126)))
+        == codes(run(input=replace(checks, endless=False)))
+        == []
+    )
+
+
+def test_step_settings():
+    slow = replace(HEAVY, slow_rnns=(SlowRnn("lstm_2", "recurrent_dropout=0.2", "recurrent_dropout=0"),))
+    finding = only(run(util=30, model=slow))
+    assert "recurrent_dropout=0.2 keeps lstm_2" in finding.message and finding.changes_training
+    on_cpu = run(model=replace(slow, deterministic=True), placement=Placement(0.0, (Device("CPU"),)))
+    assert codes(on_cpu) == ["not-on-gpu"]
+    assert only(run(model=replace(HEAVY, deterministic=True))).severity == "info"
+    assert only(run(model=replace(HEAVY, compute_dtypes=("float64",)))).severity == "warning"
+    single = replace(HEAVY, compute_dtypes=("float32",))
+    assert "experiment" in only(run(model=single)).advice
+    assert codes(run(model=single, placement=Placement(1.0, (replace(GPU, compute_capability=6.1),)))) == []
+
+
+def test_slowing_down_is_a_trend_and_not_a_blip():
+    assert codes(run(step=lambda second: 0.02 + second / 1000)) == ["slowing-down"]
+    assert codes(run(step=lambda second: 0.2 if 50 < second < 58 else 0.02)) == []
+
+
+def test_memory_growth_is_not_a_cache_or_one_allocation():
+    assert "GPU memory" in only(run(level=lambda second: {"allocator_mb": 20.0 * second})).message
+    assert codes(run(level=lambda second: {"host_mb": 500.0 * min(second, 10)})) == []
+    assert codes(run(level=lambda second: {"host_mb": 5000.0 * (second > 30)})) == []
+
+
+def test_unused_cards_are_information_unless_they_are_other_ranks():
+    one_of_four = run(placement=Placement(1.0, (GPU,), visible_gpus=4), backend="jax")
+    assert only(one_of_four).severity == "info" and "DataParallel" in only(one_of_four).advice
+    assert codes(replace(one_of_four, environment=replace(one_of_four.environment, world_size=4))) == []
+
+
+@pytest.mark.parametrize(("keras", "found"), [("3.5.0", []), ("3.6.0", ["known-issue"]), ("3.7.0", [])])
+def test_a_bad_release(keras, found):
+    assert codes(run(keras=keras, backend="torch", input=InputFacts("PyDataset", workers=4))) == found
+
+
+def test_two_faults_come_costliest_first():
+    starved = run(wait=0.02)
+    late = replace(starved.totals, callbacks={"ModelCheckpoint": 90}, epoch_callbacks={"ModelCheckpoint": 90})
+    assert codes(replace(starved, marks=(late,))) == ["slow-callback", "input-bound"]
