@@ -1,5 +1,7 @@
 """Properties of the ledger and the means, on a fake clock."""
 
+from itertools import pairwise
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -92,7 +94,7 @@ def test_a_mean_does_not_depend_on_the_chunks(gaps, cuts):
         GpuTotals(),
         [0, *sorted(cuts), 40],
     )
-    for start, end in zip(edges, edges[1:], strict=False):
+    for start, end in pairwise(edges):
         chunked = summary.integrate(chunked, readings, start, end, 1)
     assert chunked.mean("util_pct") == pytest.approx(whole.mean("util_pct"), abs=1e-6)
     assert 0 <= whole.mean("util_pct") <= 100 + 1e-9

@@ -79,7 +79,7 @@ def test_the_rank_with_the_slow_input_is_named(tmp_path, capsys):
     assert " in fit" in outputs[0] and "Healthy" not in outputs[0] and " in fit," not in outputs[1]
     assert "[rank 1 on " in outputs[1]
     assert main(["show", str(tmp_path)]) == 0
-    assert "straggler: rank 1" in capsys.readouterr().out
+    assert "straggler: the other ranks wait for rank 1" in capsys.readouterr().out
 
 
 @in_processes

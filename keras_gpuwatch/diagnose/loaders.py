@@ -51,8 +51,12 @@ def cores_in_use(run: Run) -> str:
 
 
 def saved_by(stretch: Totals, load_s: float, times_faster: float) -> float:
-    """Once loading overlaps training, a step takes as long as the slower of the two."""
-    return stretch.training - max(stretch.training - stretch.wait, load_s / times_faster)
+    """Once loading overlaps training, a step takes as long as the slower of the two.
+
+    Nothing overlaps the first batch of an epoch.
+    """
+    first_batches = stretch.epochs * load_s / stretch.batches
+    return stretch.training - max(stretch.training - stretch.wait, load_s / times_faster) - first_batches
 
 
 def remedy(run: Run, stretch: Totals) -> Remedy:

@@ -86,7 +86,12 @@ def small_batch(run: Run) -> Finding | None:
     if (kind == "GPU" and busy >= _BUSY_PCT) or overhead * totals.batches < totals.training / 2:
         return None
     larger = _larger_batch(run, batch, arithmetic, overhead)
-    gain = speedup(totals, totals.batches * overhead * (1 - batch / larger))
+    # All that is paid by the batch shrinks, and with arrays validation takes the same batch size.
+    by_the_batch = totals.training - totals.batches * arithmetic
+    by_the_batch += (
+        (totals.validation - totals.first_validation) * overhead / step * (run.input.kind == "arrays")
+    )
+    gain = speedup(totals, by_the_batch * (1 - batch / larger))
     replicas = " a replica" if run.placement.replicas > 1 else ""
     message = (
         f"a step on a batch of {per_replica}{replicas} takes {ms(step)} ms, and about "

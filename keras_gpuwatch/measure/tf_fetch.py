@@ -22,10 +22,10 @@ from keras_gpuwatch.measure.fit_loop import override
 from keras_gpuwatch.measure.timer import Timer
 
 _ops = tf.raw_ops
-# A relayed step costs about 0.1 ms, so fast steps are sampled, on a credit counted in relayed steps.
-_RELAY_COST_S = 0.0001
-_FIRST_CREDIT, _MOST_CREDIT = 100, 5000
-_CREDIT_PER_STEP = 1 / 13  # not a divisor of any usual worker count, so the samples go round
+# A relayed step costs about 0.4 ms, so fast steps are sampled, on a credit counted in relayed steps.
+_RELAY_COST_S = 0.0004
+_FIRST_CREDIT, _MOST_CREDIT = 20, 2000
+_CREDIT_PER_STEP = 1 / 31  # not a divisor of any usual worker count, so the samples go round
 _ALLOWED_SHARE = 0.004
 
 
@@ -113,7 +113,12 @@ class TfFetch:
             self._in_graph = True
             self._relay = _Relay(self.iterator)  # now, so that its tracing counts as warm-up
         elif relayed and self._relay:
-            seconds, batches, samples, shape = self._relay.read()
+            elapsed, returned_at = self._timer.clock() - start, time.time()
+            seconds, batches, samples, last_came_at, shape = self._relay.read()
+            if batches > 1:
+                # The graph's loop fetches one batch while it computes another, so some of that time
+                # was no wait. What followed the last fetch shows how long a batch computes.
+                seconds = max(0.0, min(seconds, elapsed - batches * (returned_at - last_came_at)))
             like_batch = np.broadcast_to(0, shape)
             wait = self._timer.fetched(start, start + seconds, batches, samples * self._copies, like_batch)
             self._credit += wait / _RELAY_COST_S
@@ -181,18 +186,18 @@ class _Relay:
         # tf.timestamp refuses to run under op determinism.
         now = (lambda: tf.numpy_function(time.time, [], tf.float64)) if self._deterministic else tf.timestamp
 
-        def pull(_: Any, slot: Any, tally: Any) -> Any:
+        def pull(turn: Any, slot: Any, tally: Any) -> Any:
             held = _ops.ReadVariableOp(resource=slot, dtype=tf.variant)
             (handle,) = _ops.OptionalGetValue(optional=held, output_types=[tf.resource], output_shapes=[[]])
             start = now()
             with tf.control_dependencies([start]):
                 batch = _ops.IteratorGetNext(iterator=handle, **signature)
             with tf.control_dependencies(batch):
-                seconds = tf.reshape(now() - start, [1])
+                end = tf.reshape(now(), [1])
             shape = tf.cast([] if dense is None else tf.shape(batch[dense]), tf.float64)
             sums = _ops.ReadVariableOp(resource=tally, dtype=tf.float64)[:3]
-            sums += tf.concat([seconds, [1.0], shape, [0.0]], 0)[:3]
-            _ops.AssignVariableOp(resource=tally, value=tf.concat([sums, shape], 0))
+            sums += tf.concat([end - start, [1.0], shape, [0.0]], 0)[:3]
+            _ops.AssignVariableOp(resource=tally, value=tf.concat([sums, end, shape], 0))
             return batch
 
         # No autotuning or rewriting: either could make the relay read ahead.
@@ -206,7 +211,7 @@ class _Relay:
             self._tally = _ops.VarHandleOp(
                 dtype=tf.float64, shape=[None], shared_name=context.anonymous_name()
             )
-            _ops.AssignVariableOp(resource=self._tally, value=tf.zeros([3], tf.float64))
+            _ops.AssignVariableOp(resource=self._tally, value=tf.zeros([4], tf.float64))
             self._pull = tf.function(pull, autograph=False).get_concrete_function(
                 tf.TensorSpec([], tf.int64), handle_spec, handle_spec
             )
@@ -244,9 +249,9 @@ class _Relay:
             self._connected = tf.nest.pack_sequence_as(iterator, parts, expand_composites=True)
         return self._connected
 
-    def read(self) -> tuple[float, int, float, list[int]]:
-        """Seconds, batches and samples since the last call, and the latest batch's shape."""
+    def read(self) -> tuple[float, int, float, float, list[int]]:
+        """Seconds, batches and samples since the last call; when the latest batch came, and its shape."""
         tally = _ops.ReadVariableOp(resource=self._tally, dtype=tf.float64).numpy().tolist()
         seconds, batches, samples = (now - before for now, before in zip(tally, self._read, strict=False))
         self._read = tally[:3]
-        return seconds, int(batches), samples, [int(size) for size in tally[3:]]
+        return seconds, int(batches), samples, tally[3], [int(size) for size in tally[4:]]

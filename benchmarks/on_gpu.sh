@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# All that needs a real GPU, for one installed backend: benchmarks/on_gpu.sh jax|torch|tensorflow [FOLDER]
+set -u
+cd "$(dirname "$0")/.."
+export KERAS_BACKEND="${1:?name a backend}" PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
+status=0
+python -m keras_gpuwatch doctor || status=1
+python -m pytest -m gpu tests/test_gpu.py || status=1
+python benchmarks/record.py "${2:-tests/recordings}" || status=1
+python benchmarks/overhead.py steps --rounds 20 || status=1
+exit $status

@@ -1,0 +1,27 @@
+"""Three runs, named for their right verdict, for test_gpu.py and benchmarks/record.py. None needs TensorFlow."""
+
+import workloads as w
+
+
+def heavy(on_gpu):
+    """Each step is over a teraflop on a GPU."""
+    return (w.dense(width=4096, depth=4), 4096) if on_gpu else (w.busy(), 1024)
+
+
+def healthy(on_gpu=True):
+    model, batch = heavy(on_gpu)
+    x, y = w.arrays(batch * (150 if on_gpu else 30))
+    return model, {"x": x, "y": y, "batch_size": batch, "epochs": 3}
+
+
+def input_bound(on_gpu=True):
+    model, batch = heavy(on_gpu)
+    return model, {"x": w.Batches(10, batch, delay=0.4), "epochs": 2}
+
+
+def small_batch(on_gpu=True):
+    model, arguments = w.batch_size_one(1500 if on_gpu else 200)
+    return model, {**arguments, "epochs": 2}
+
+
+RUNS = {"healthy": healthy, "input-bound": input_bound, "small-batch": small_batch}

@@ -1,0 +1,45 @@
+"""The manual's examples run, and it covers every code."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from keras_gpuwatch.records import CODES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+pytestmark = pytest.mark.once
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, recwarn):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(examples(page)), str(page), "exec"), {"__name__": "__main__"})
+    assert not [each for each in recwarn if re.search("met an error|not measuring", str(each.message))]
+
+
+def test_every_code_has_a_section():
+    text = (ROOT / "docs" / "findings.md").read_text(encoding="utf-8")
+    assert re.findall(r"^## `(.+)`$", text, re.MULTILINE) == list(CODES)
+
+
+def test_every_link_leads_to_a_file():
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\(([^:#)]+)[#)]", page.read_text("utf-8"))
+    ]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_demo_shows_both_warnings_and_three_speed_ups(capsys):
+    from keras_gpuwatch.cli import main
+
+    assert main(["demo"]) == 0
+    output = capsys.readouterr().out
+    assert (
+        "small-batch:" in output and "input-bound:" in output and output.count("a measured speed-up of") == 3
+    )
