@@ -1,4 +1,4 @@
-"""`input_wait_pct` against the truth: the share of training time that vanishes when the input is made free."""
+"""`input_wait_pct` against the truth: the share of time that vanishes when the input is made free."""
 
 import sys
 import warnings

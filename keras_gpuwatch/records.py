@@ -92,7 +92,7 @@ class Placement:
     devices: tuple[Device, ...] = ()  # those that hold weights
     cpu_layers: tuple[str, ...] = ()  # layers on the CPU while others are on a GPU
     step_kind: str | None = None  # from the device scope, then from the first step's result
-    visible_gpus: int = 0
+    visible_gpus: int | None = None
     replicas: int = 1  # how many ways a batch is split, over all processes
     why_not: tuple[str, str] | None = None  # reason and fix, when no GPU is visible
 
@@ -165,6 +165,7 @@ class Stage:
     parallel: int = 0  # calls at a time as the user set it: 0 unset, -1 AUTOTUNE
     size: int | None = None  # buffer or batch size
     python: bool = False
+    elementwise: bool = False  # gives the same result on a whole batch
     random: bool = False
     reads_files: bool = False
     # Measured by tf.data itself, and only while the input is the bottleneck.
@@ -185,6 +186,9 @@ class InputFacts:
     workers: int = 0
     processes: bool = False  # whether the workers are processes
     persistent_workers: bool = False
+    iterable: bool = False  # every worker would go over all of it
+    shuffled: bool = False
+    bytes_per_value: int | None = None
     cached: bool = False
     on_disk: bool = False  # memory-mapped or HDF5 arrays
     float64: bool = False
@@ -240,7 +244,8 @@ class Totals:
     first_validation: float = 0  # the part of `validation` that includes compiling it
     pause: float = 0
     callbacks: dict[str, float] = field(default_factory=dict)
-    epoch_callbacks: dict[str, float] = field(default_factory=dict)  # the part spent at epoch ends
+    epoch_callbacks: dict[str, float] = field(default_factory=dict)  # at epoch ends, from the second
+    step_callbacks: dict[str, float] = field(default_factory=dict)  # the part spent between steps
     gpus: tuple[GpuTotals, ...] = ()
     # Levels at that moment, not totals.
     host_mb: float | None = None
@@ -320,6 +325,8 @@ class Run:
     validation_input: InputFacts = InputFacts()
     input_profile: InputProfile = InputProfile()
     batch_size: int | None = None  # over all replicas
+    planned_epochs: int | None = None
+    callback_traits: tuple[str, ...] = ()
     wait_measured: bool = True
     threshold_pct: float = 10  # of input wait
     marks: tuple[Totals, ...] = (Totals(),)  # four a second, the older thinned; the last is the whole run

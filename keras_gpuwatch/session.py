@@ -54,7 +54,7 @@ class Session:
         self._requests.append(request)
         self._keys += [key for key in request.keys if key not in self._keys]
         thresholds = [each.threshold_pct for each in self._requests if each.threshold_pct is not None]
-        self._note(threshold_pct=min(thresholds, default=Run.threshold_pct))
+        self._recorder.note(threshold_pct=min(thresholds, default=Run.threshold_pct))
         if "on_gpu" in request.keys:
             self._announce(request)
         self._recorder.timer.charge_start_up(request.name)
@@ -63,7 +63,10 @@ class Session:
         """All that is known so far."""
         self._close_if_ended()
         run = self._recorder.run(most_rows)
-        return replace(run, findings=self.findings(), unknown=dict(self._unknown))
+        findings, unknown = self.findings(), dict(self._unknown)
+        if reason := self._recorder.failures.get("diagnosis"):
+            unknown["findings"] = reason
+        return replace(run, findings=findings, unknown=unknown)
 
     def findings(self) -> tuple[Finding, ...]:
         self._close_if_ended()
@@ -112,7 +115,7 @@ class Session:
     def finish(self) -> None:
         self._recorder.timer.end()
         self._recorder.mark()
-        self._note(status="finished")
+        self._recorder.note(status="finished")
         self._check()
         self.close("finished")
         if any(each.summarises and each.verbose for each in self._requests) and self._is_chief:
@@ -120,7 +123,7 @@ class Session:
 
     def give_up(self, error: Exception) -> None:
         reason = f"keras_gpuwatch met an error and stopped measuring ({type(error).__name__}: {error})"
-        self._unknown.update({key: reason for key in self._keys if key not in self._unknown})
+        self._unknown.update({key: reason for key in (*self._keys, "findings") if key not in self._unknown})
         self._once(reason, f"{reason}. Training goes on, with NaN in History.")
         self.close()
 
@@ -134,7 +137,7 @@ class Session:
             try:
                 hooks.remove()
                 vars(loop.callback_list).pop("_gpuwatch", None)
-                self._note(status=status)
+                self._recorder.note(status=status)
                 self._found.update(self._diagnose(self._recorder.run(tables=False)))
                 self._recorder.close()
             except Exception as error:
@@ -148,20 +151,19 @@ class Session:
     def _is_chief(self) -> bool:
         return self._recorder.facts.environment.rank == 0
 
-    def _note(self, **facts: Any) -> None:
-        self._recorder.facts = replace(self._recorder.facts, **facts)
-
     def _close_if_ended(self) -> None:
         if (loop := self.loop) and loop.stack() is None:
             self.close()
 
     def _announce(self, request: Request) -> None:
         facts = self._recorder.facts
-        if not facts.placement.visible_gpus and "explained" not in self._said and facts.environment.backend:
+        if facts.placement.visible_gpus == 0 and "explained" not in self._said:
             from keras_gpuwatch.doctor.in_fit import why_not_on_gpu
 
             self._said.add("explained")
-            self._note(placement=replace(facts.placement, why_not=why_not_on_gpu(facts.environment.backend)))
+            self._recorder.note(
+                placement=replace(facts.placement, why_not=why_not_on_gpu(facts.environment.backend))
+            )
         run = self._recorder.facts
         if request.verbose and "announced" not in self._said and self._is_chief:
             self._said.add("announced")
@@ -251,7 +253,7 @@ class Session:
             stall = recorder.attempt("stalls", lambda: stalls.look(top))
             del top  # a frame kept here would keep its batch alive
             if stall and "stalled" not in self._found:
-                self._note(stall=stall)
+                self._recorder.note(stall=stall)
                 if self._wanted(finding := diagnose.stalled(stall)):
                     self._found = {**self._found, finding.code: finding}
                     self._once(finding.code, str(finding))

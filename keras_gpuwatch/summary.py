@@ -28,6 +28,7 @@ def between(earlier: Totals, later: Totals) -> Totals:
         later,
         callbacks=_minus(later.callbacks, earlier.callbacks),
         epoch_callbacks=_minus(later.epoch_callbacks, earlier.epoch_callbacks),
+        step_callbacks=_minus(later.step_callbacks, earlier.step_callbacks),
         gpus=tuple(
             GpuTotals(_minus(new.sums, old.sums), _minus(new.seconds, old.seconds))
             for new, old in zip_longest(later.gpus, earlier.gpus, fillvalue=GpuTotals())

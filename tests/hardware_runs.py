@@ -1,4 +1,4 @@
-"""Three runs, named for their right verdict, for test_gpu.py and benchmarks/record.py. None needs TensorFlow."""
+"""Three runs, named for their right verdict, for test_gpu.py and benchmarks/record.py."""
 
 import workloads as w
 

@@ -9,7 +9,7 @@ import workloads as w
 from fitting import finding, fit
 
 from keras_gpuwatch import GPUWatch
-from keras_gpuwatch.measure import model_facts, monitor
+from keras_gpuwatch.measure import input_facts, model_facts, monitor
 
 keras, layers = w.keras, w.layers
 
@@ -145,3 +145,29 @@ def test_a_models_arithmetic_is_counted():
     assert model_facts.describe(w.compiled(stack)).flops == 6 * (64 * (27 * 8 + 8) + 512 * 2 + 2)
     assert model_facts.describe(w.conv_lstm(rows=1)[0]).time_steps == 320
     assert model_facts.describe(w.compiled([keras.Input((2,)), layers.Lambda(abs)])).flops is None
+
+
+def test_a_sample_count_is_told_from_a_count_of_ready_batches():
+    def cycling(x, y):
+        while True:
+            yield from zip(x, y, strict=True)
+
+    x, y = w.arrays(640)
+    assert input_facts.describe(cycling(x, y), 640, {}).rows == 640
+    assert input_facts.describe(cycling(x.reshape(20, 32, 8), y.reshape(20, 32)), 20, {}).rows is None
+    assert input_facts.describe(cycling(list(x), list(y)), 640, {}).rows is None
+
+
+@pytest.mark.once
+def test_only_an_elementwise_map_is_safe_to_batch_first():
+    import tensorflow as tf
+
+    dataset = w.tf_dataset().map(lambda x, y: (x / 255, y)).map(lambda x, y: (x / tf.reduce_max(x), y))
+    assert [stage.elementwise for stage in input_facts.describe(dataset, None, {}).stages[-2:]] == [
+        True,
+        False,
+    ]
+
+
+def test_a_cached_pipeline_gets_no_warning():
+    assert watching(w.busy(), x=w.tf_dataset(12, 1024, delay=0.1).cache(), epochs=2)[1].warned == []

@@ -151,7 +151,7 @@ def test_one_busy_sm_is_not_a_busy_gpu():
         ),
         (InputFacts("arrays", on_disk=True, size_mb=900), WAITING, "3.16.0", "np.array(x)", "workers"),
         (
-            InputFacts("arrays", on_disk=True, size_mb=90_000),
+            InputFacts("arrays", on_disk=True, shuffled=True, size_mb=90_000),
             WAITING,
             "3.16.0",
             'shuffle="batch"',
@@ -241,5 +241,48 @@ def test_a_bad_release(keras, found):
 
 def test_two_faults_come_costliest_first():
     starved = run(wait=0.02)
-    late = replace(starved.totals, callbacks={"ModelCheckpoint": 90}, epoch_callbacks={"ModelCheckpoint": 90})
+    late = replace(starved.totals, epoch_callbacks={"ModelCheckpoint": 90})
     assert codes(replace(starved, marks=(late,))) == ["slow-callback", "input-bound"]
+
+
+def test_start_up_and_final_uploads_are_no_slow_callback():
+    healthy = run()
+    assert codes(replace(healthy, marks=(replace(healthy.totals, callbacks={"Uploader": 500}),))) == []
+
+
+def test_a_checkpoint_that_reads_a_metric_keeps_it():
+    totals = replace(run().totals, validations=6, validation_batches=600, validation=120, first_validation=20)
+    plain = run(marks=(replace(totals, epoch_callbacks={"ModelCheckpoint": 100}),), planned_epochs=4)
+    advice = " ".join(finding.advice for finding in diagnose(plain))
+    assert "validation_freq=4" in advice and "save_freq=1000" in advice
+    advice = " ".join(
+        each.advice for each in diagnose(replace(plain, callback_traits=("checkpoint reads a metric",)))
+    )
+    assert "validation_steps=20" in advice and "_freq" not in advice
+
+
+def test_too_many_validation_steps_are_one_finding():
+    totals = replace(run().totals, validations=6, validation=120, first_validation=20)
+    checks = InputFacts("tf.data", batches=63, steps_per_epoch=2000, endless=True)
+    assert codes(run(marks=(totals,), validation_input=checks)) == ["repeated-data"]
+
+
+def test_a_cache_that_is_filling_is_no_fault():
+    cached = InputFacts("tf.data", cached=True, prefetched=True, stages=(PARALLEL, Stage("cache")))
+    assert only(run(seconds=9, wait=0.1, input=cached)).severity == "info"
+    assert codes(run(seconds=20, wait=lambda second: 0.1 * (second <= 10), input=cached)) == []
+    assert (
+        only(run(seconds=9, wait=0.1, input=replace(cached, stages=(Stage("cache"), SERIAL)))).severity
+        == "warning"
+    )
+    over_epochs = replace(cached, batches=1000, steps_per_epoch=200)
+    assert codes(run(input=over_epochs, level=lambda second: {"host_mb": 50.0 * min(second, 50)})) == []
+
+
+def test_workers_on_an_iterable_dataset_need_shares():
+    finding = only(run(wait=0.1, input=InputFacts("DataLoader", iterable=True)))
+    assert "get_worker_info" in finding.advice and finding.changes_training
+
+
+def test_an_unknown_placement_is_not_called_the_cpu():
+    assert codes(run(placement=Placement())) == []

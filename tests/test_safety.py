@@ -152,6 +152,13 @@ def test_our_own_error_warns_once_and_loses_only_its_measurement(monkeypatch, ow
     } == lost
 
 
+def test_a_run_that_was_not_judged_is_not_called_healthy(monkeypatch):
+    monkeypatch.setattr(diagnose, "diagnose", broken)
+    watch = GPUWatch(ignore=["not-on-gpu"])
+    fit(w.dense(), watch, x=w.Batches())
+    assert "Not judged: RuntimeError: our bug." in str(watch.report)
+
+
 def test_a_loop_of_ones_own_is_timed_without_the_input():
     model, watch, logs = w.dense(), GPUWatch(), {}
     callbacks = keras.callbacks.CallbackList([watch], model=model)

@@ -34,10 +34,11 @@ _ON_THE_WHOLE_RUN = (
 _EXPLAINED_BY = {
     "small-batch": ("input-bound", "eager-mode", "recompiling", "rnn-not-cudnn"),
     "slowing-down": ("input-bound", "recompiling", "throttled", "shared-gpu"),
+    "slow-validation": ("validation_steps",),  # that is, repeated-data in validation
     "straggler": ("throttled", "shared-gpu"),
     "unexplained": (
         *("input-bound", "small-batch", "eager-mode", "recompiling", "rnn-not-cudnn"),
-        *("slow-callback", "straggler", "stalled", "known-issue"),
+        *("slow-callback", "straggler", "stalled", "known-issue", "partly on the CPU"),
     ),
 }
 
@@ -51,6 +52,9 @@ def diagnose(run: Run) -> tuple[Finding, ...]:
             finding = replace(finding, message=f"in the last {recent.wall:.0f} s, {finding.message}")
         found.append(finding)
     codes = {finding.code for finding in found if finding}
+    codes.update(key for finding in found if finding for key in finding.evidence if key == "validation_steps")
+    if "not-on-gpu" in codes and run.placement.gpus:
+        codes.add("partly on the CPU")
     causes = (each for each in found if each and codes.isdisjoint(_EXPLAINED_BY.get(each.code, ())))
     return costliest_first(causes, run)
 

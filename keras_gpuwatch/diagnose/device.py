@@ -84,7 +84,7 @@ def idle_gpu(run: Run) -> Finding | None:
     unused = [card for card, share in busy.items() if share < _UNUSED_PCT]
     if run.environment.world_size > 1:  # the other cards are other ranks'
         return None
-    if 0 < len(place.gpus) < place.visible_gpus:
+    if 0 < len(place.gpus) < (place.visible_gpus or 0):
         message = f"the model uses {len(place.gpus)} of {place.visible_gpus} visible GPUs."
     elif 0 < len(unused) < len(busy) and len(place.gpus) < len(busy):
         message = f"{', '.join(unused)} did no work while the others did."

@@ -1,7 +1,8 @@
 """A device that waits for data, and epochs that go over the data many times."""
 
+from keras_gpuwatch import summary
 from keras_gpuwatch.diagnose import loaders, pipelines
-from keras_gpuwatch.diagnose.gain import ms, speedup
+from keras_gpuwatch.diagnose.gain import after_first_pass, ms, speedup
 from keras_gpuwatch.records import Finding, InputFacts, Run, Totals
 
 # Below a millisecond a batch, the wait is the cost of handing over a batch, which no loader avoids.
@@ -13,6 +14,9 @@ _MANY_PASSES = {"steps_per_epoch": 5, "validation_steps": 3}
 
 
 def input_bound(run: Run, stretch: Totals) -> Finding | None:
+    full = after_first_pass(run) if run.input.cached else []
+    if full and stretch.wall > run.totals.wall - full[0].wall:  # filling a cache is not the run's pace
+        stretch = summary.between(full[0], run.totals)
     batches, wait = stretch.batches, stretch.wait
     if (
         not run.wait_measured
@@ -24,9 +28,14 @@ def input_bound(run: Run, stretch: Totals) -> Finding | None:
     if 100 * share < run.threshold_pct:
         return None
     remedy = (pipelines.remedy if run.input.kind == "tf.data" else loaders.remedy)(run, stretch)
+    filling = run.input.cached and not full and not pipelines.slow_after_cache(run, stretch)
+    if filling:
+        remedy = loaders.Remedy(
+            "The dataset's cache is still filling.", "None yet: later passes read the cache.", 0
+        )
     return Finding(
         "input-bound",
-        "warning",
+        "info" if filling else "warning",
         f"the {run.placement.kind} waits for data {share:.0%} of the time "
         f"({ms(wait / batches)} of {ms(stretch.training / batches)} ms a step).\n{remedy.cause}",
         remedy.change,

@@ -95,17 +95,21 @@ def remedy(run: Run, stretch: Totals) -> Remedy:
             "Do the work once, before training, and load the result; or use more cores."
         )
         return Remedy(f"{cause} {cores_in_use(run)}.", change)
-    if workers >= _MOST_WORKERS and not needs_processes:
-        return Remedy(
-            f"{cause} {cores_in_use(run)}, so they wait on storage.",
-            "Copy the data to a local disk, in a few large files.",
+    if facts.iterable and not in_parallel:
+        change = (
+            "Make each worker read its own share, by torch.utils.data.get_worker_info(), or all "
+            "will read everything.\nThen: DataLoader(..., num_workers=2)"
         )
+        return Remedy(f"{cause} It is an IterableDataset.", change, saved_by(stretch, stretch.fetch, 2), True)
+    if workers >= _MOST_WORKERS and mostly_idle(run) and not needs_processes:
+        change = "Copy the data to a local disk, in a few large files."
+        return Remedy(f"{cause} Only {cores_in_use(run)}, so they wait, most likely on storage.", change)
     # With no thread of its own, the loader's time is the fetch's. With one, it sets the pace of the run.
     load_s = stretch.training if in_parallel or run.environment.backend == "tensorflow" else stretch.fetch
     working = 1 if needs_processes else workers
     wanted = math.ceil(1.2 * working * load_s / max(stretch.training - stretch.wait, 1e-9))
     most = _MOST_WORKERS if mostly_idle(run) else max(2 * working, math.floor(run.environment.cores))
-    count = max(working + 1, min(wanted, most, _MOST_WORKERS))
+    count = max(working + 1, min(wanted, most, max(_MOST_WORKERS, 2 * working)))
     gain = count if mostly_idle(run) else min(count, run.environment.cores)
     return Remedy(
         cause,
@@ -154,6 +158,8 @@ def _for_arrays(run: Run) -> Remedy:
             "Each batch is read from a file.",
             f"x = np.array(x)  # {facts.size_mb:,.0f} MB, which fits in memory",
         )
+    if facts.on_disk and not facts.shuffled:
+        return Remedy("Each batch is read from a file, in order.", "Copy the file to a faster, local disk.")
     if facts.on_disk:
         return Remedy(
             "Each batch is read from scattered places in a file.",
@@ -163,12 +169,13 @@ def _for_arrays(run: Run) -> Remedy:
         )
     if facts.float64 and "float64" not in run.model.compute_dtypes:
         return Remedy("The arrays are float64, and are converted batch by batch.", 'x = x.astype("float32")')
-    if facts.kind == "arrays":
+    if (facts.bytes_per_value or 0) > 2:
         change = (
-            "Make the arrays smaller: keep images as uint8, and scale them in a keras.layers.Rescaling layer."
+            "Make the arrays smaller: "
+            "if they are images, keep them as uint8 and scale them in a Rescaling layer."
         )
         return Remedy("The time goes in gathering and copying each batch from the arrays.", change)
     return Remedy(
-        "The input is of a kind that cannot be looked into.",
+        "The time goes in preparing each batch on the host.",
         "Load batches ahead of training, with tf.data or a PyDataset.",
     )

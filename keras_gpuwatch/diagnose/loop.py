@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from keras_gpuwatch import summary
-from keras_gpuwatch.diagnose.gain import ENOUGH_BATCHES, ms, speedup, steady_seconds
+from keras_gpuwatch.diagnose.gain import ENOUGH_BATCHES, after_first_pass, ms, speedup, steady_seconds
 from keras_gpuwatch.records import Finding, Run, Stall, Totals
 
 # Shares of steady time. A usual validation split of a fifth costs about a tenth.
@@ -14,64 +14,64 @@ _LEAST_LOST_S = 0.25
 _LONG_VALIDATION_S = 120  # more than compiling it could explain
 # Identical runs on a shared machine differ by 15% and more.
 _SLOWED = 1.5
-_LEAST_GROWTH_MB = 100
-_READ_VALIDATION = ("EarlyStopping", "ReduceLROnPlateau", "ModelCheckpoint")
+_LEAST_GROWTH_MB = 100.0
+_READ_VALIDATION = ("EarlyStopping", "ReduceLROnPlateau")
 _LESS_OFTEN = 5
 
 
-def _callback_change(name: str, at_epoch_end: bool, epoch_batches: int) -> tuple[str, float]:
+def _callback_change(run: Run, name: str, at_epoch_end: bool) -> tuple[str, float]:
     """The change, and the share of the callback's time that it saves."""
     if name == "ProgbarLogger":
+        return f"model.fit(..., verbose={0 if at_epoch_end else 2})", 1
+    if name == "TensorBoard" and ("histograms" if at_epoch_end else "batch summaries") in run.callback_traits:
         return (
-            "model.fit(..., verbose=0)" if at_epoch_end else "model.fit(..., verbose=2)  # one line an epoch",
+            "TensorBoard(..., histogram_freq=0)" if at_epoch_end else 'TensorBoard(..., update_freq="epoch")',
             1,
         )
-    if name in ("ModelCheckpoint", "BackupAndRestore"):
-        if not at_epoch_end:
-            return f'{name}(..., save_freq="epoch")', 1
-        change = (
-            f"{name}(..., save_freq={_LESS_OFTEN * epoch_batches})  # in batches: every {_LESS_OFTEN} epochs"
+    saves = name in ("ModelCheckpoint", "BackupAndRestore")
+    if saves and not at_epoch_end:
+        return f'{name}(..., save_freq="epoch")', 1
+    # A checkpoint that is timed in batches has no validation metric to read.
+    if name in ("TensorBoard", "CSVLogger") or (saves and "checkpoint reads a metric" in run.callback_traits):
+        return f"Have {name} write to a fast, local disk, and copy the files afterwards.", 1
+    if saves:
+        batches = run.input.steps_per_epoch or math.ceil(
+            (run.totals.batches + run.totals.compilations) / run.totals.epochs
         )
-        note = "\nA validation metric is not there to monitor at that point, so this suits plain saving only."
-        return change + note * (name == "ModelCheckpoint"), 1 - 1 / _LESS_OFTEN
-    if name == "TensorBoard":
         return (
-            "TensorBoard(..., "
-            f"{'histogram_freq=0' if at_epoch_end else 'update_freq=' + repr('epoch')}, profile_batch=0)",
-            1,
-        )
-    if at_epoch_end:
-        return (
-            f"Do its work less often. First in {name}.on_epoch_end:  if epoch % {_LESS_OFTEN}: return",
+            f"{name}(..., save_freq={_LESS_OFTEN * batches})  # in batches: every {_LESS_OFTEN} epochs",
             1 - 1 / _LESS_OFTEN,
         )
-    return f"Do its work less often. First in {name}'s batch hook:  if batch % 100: return", 0.99
+    unit, every = ("epoch", _LESS_OFTEN) if at_epoch_end else ("batch", 100)
+    return (
+        f"If it only logs or saves, do that less often. First in its {unit} hook:  if {unit} % {every}: "
+        "return",
+        1 - 1 / every,
+    )
 
 
 def slow_callback(run: Run, stretch: Totals) -> Finding | None:
-    def parts(name: str) -> tuple[float, float]:
-        # One epoch's end may be a one-off, such as an import. Start-up and the end of training are.
-        at_ends = stretch.epoch_callbacks.get(name, 0)
-        between_steps = min(stretch.callbacks[name] - at_ends, stretch.batch_callbacks)
-        return at_ends if stretch.epochs >= 2 else 0, between_steps if stretch.batches >= 4 else 0
-
-    name = max(stretch.callbacks, key=lambda each: sum(parts(each)), default=None)
-    if name is None:
+    # The first epoch's end is not on record, so a stretch that has it is scaled up.
+    ends = stretch.epochs - (stretch.epochs == run.totals.epochs)
+    at_ends = {
+        name: seconds * stretch.epochs / ends for name, seconds in stretch.epoch_callbacks.items() if ends > 0
+    }
+    between_steps = stretch.step_callbacks if stretch.batches >= 4 else {}
+    candidates = [
+        (seconds, name, each is at_ends)
+        for each in (at_ends, between_steps)
+        for name, seconds in each.items()
+    ]
+    seconds, name, at_epoch_end = max(candidates, default=(0.0, "", False))
+    steady = steady_seconds(stretch) + sum(at_ends.values()) - sum(stretch.epoch_callbacks.values())
+    if not max(_LEAST_LOST_S, _SLOW_CALLBACK * steady) <= seconds < steady:
         return None
-    at_ends, between_steps = parts(name)
-    seconds, steady = at_ends + between_steps, steady_seconds(stretch)
-    if seconds < max(_LEAST_LOST_S, _SLOW_CALLBACK * steady):
-        return None
-    at_epoch_end = at_ends > between_steps
     each = (
-        f"{ms(at_ends / stretch.epochs)} ms an epoch"
+        f"{ms(seconds / stretch.epochs)} ms an epoch"
         if at_epoch_end
-        else f"{ms(between_steps / stretch.batches)} ms a batch"
+        else f"{ms(seconds / stretch.batches)} ms a batch"
     )
-    epoch_batches = math.ceil((run.totals.batches + run.totals.compilations) / max(1, run.totals.epochs))
-    change, saved = _callback_change(
-        name, at_epoch_end, run.input.steps_per_epoch or run.input.batches or epoch_batches
-    )
+    change, saved = _callback_change(run, name, at_epoch_end)
     return Finding(
         "slow-callback",
         "warning",
@@ -79,7 +79,7 @@ def slow_callback(run: Run, stretch: Totals) -> Finding | None:
         f"({each}), and the {run.placement.kind} waits for it.",
         change,
         {"callback": name, "seconds": round(seconds, 3), "share_pct": round(100 * seconds / steady, 1)},
-        speedup(stretch, saved * max(at_ends, between_steps)),
+        round(steady / (steady - saved * seconds), 2),
     )
 
 
@@ -92,18 +92,28 @@ def slow_validation(run: Run) -> Finding | None:
     whole = steady_seconds(totals) + each
     if seconds < max(_LEAST_LOST_S, _SLOW_VALIDATION * whole):
         return None
-    frequency = _LESS_OFTEN * max(1, round(totals.epochs / totals.validations))
+    now = max(1, round(totals.epochs / totals.validations))
+    frequency = max(now + 1, min(_LESS_OFTEN * now, run.planned_epochs or _LESS_OFTEN * now))
+    batches = totals.validation_batches // totals.validations
     readers = [name for name in _READ_VALIDATION if name in totals.callbacks]
+    change, kept = f"model.fit(..., validation_freq={frequency})", now / frequency
     note = f"\n{' and '.join(readers)} will then see the validation metrics less often." if readers else ""
+    if (
+        "checkpoint reads a metric" in run.callback_traits
+    ):  # with no metric, it would save any model as the best
+        change, kept = f"model.fit(..., validation_steps={math.ceil(batches / _LESS_OFTEN)})", 1 / _LESS_OFTEN
+        note = (
+            "\nShuffle the validation data once beforehand. ModelCheckpoint then judges by that part of it."
+        )
     return Finding(
         "slow-validation",
         "warning",
-        f"validation takes {seconds / whole:.0%} of the time ({ms(each)} ms for "
-        f"{totals.validation_batches // totals.validations} batches, each time).",
-        f"model.fit(..., validation_freq={frequency}){note}",
+        f"validation takes {seconds / whole:.0%} of the time ({ms(each)} ms for {batches} batches, "
+        "each time).",
+        change + note,
         {"share_pct": round(100 * seconds / whole, 1), "seconds_each": round(each, 3)},
-        round(whole / (whole - seconds * (1 - 1 / _LESS_OFTEN)), 2),
-        any(name != "ModelCheckpoint" for name in readers),
+        round(whole / (whole - seconds * (1 - kept)), 2),
+        bool(note),
     )
 
 
@@ -141,17 +151,15 @@ def slowing_down(run: Run) -> Finding | None:
 def memory_growth(run: Run) -> Finding | None:
     # In the first epoch a cache fills, be it tf.data's, the user's own or the system's. So there,
     # only growth that threatens the machine counts.
-    later = [mark for mark in run.marks if mark.epochs]
-    first_epoch_limit = (
-        math.inf
-        if run.input.cached or run.input.on_disk
-        else (run.environment.free_memory_mb or math.inf) / 2
-    )
-    marks, least = (
-        (later, _LEAST_GROWTH_MB)
-        if later
-        else ([mark for mark in run.marks if mark.batches], first_epoch_limit)
-    )
+    if run.input.cached or run.input.on_disk:
+        marks, least = after_first_pass(run), _LEAST_GROWTH_MB
+    elif run.totals.epochs:
+        marks, least = [mark for mark in run.marks if mark.epochs], _LEAST_GROWTH_MB
+    else:
+        marks, least = (
+            [mark for mark in run.marks if mark.batches],
+            (run.environment.free_memory_mb or math.inf) / 2,
+        )
     cuts = _evenly(marks, 4)
     for level, memory in (("allocator_mb", "tensors' GPU memory"), ("host_mb", "this process's memory")):
         levels = [value for mark in cuts if (value := getattr(mark, level)) is not None]

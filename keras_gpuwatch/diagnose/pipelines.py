@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from keras_gpuwatch.diagnose import loaders
-from keras_gpuwatch.diagnose.gain import ms
+from keras_gpuwatch.diagnose.gain import after_first_pass, ms
 from keras_gpuwatch.diagnose.loaders import (
     Remedy,
     cores_in_use,
@@ -35,7 +35,8 @@ def _slowest(run: Run, stretch: Totals) -> Stage | None:
     stages = run.input.stages
     # Once a cache is full, nothing before it runs.
     full = max(
-        (place for place, stage in enumerate(stages) if stage.kind == "cache" and stretch.epochs), default=0
+        (place for place, stage in enumerate(stages) if stage.kind == "cache" and after_first_pass(run)),
+        default=0,
     )
     timed = max(stages[full:], key=_pace)
     if (timed.seconds_per_batch or 0) * stretch.batches > stretch.wait / 4:
@@ -46,6 +47,11 @@ def _slowest(run: Run, stretch: Totals) -> Stage | None:
         stage for stage in untimed if stage.kind in ("map", "generator", "read", "interleave")
     ]
     return suspects[0] if len(suspects) == 1 else None
+
+
+def slow_after_cache(run: Run, stretch: Totals) -> bool:
+    stages, slowest = run.input.stages, _slowest(run, stretch)
+    return slowest is not None and all(stage.kind != "cache" for stage in stages[stages.index(slowest) :])
 
 
 def remedy(run: Run, stretch: Totals) -> Remedy:
@@ -112,10 +118,12 @@ def _for_stage(run: Run, stretch: Totals, stage: Stage) -> Remedy:
     trivial = seconds / calls < (_TRIVIAL_PYTHON_CALL_S if stage.python else _TRIVIAL_CALL_S)
     if stage.kind == "map" and calls >= 8 and trivial and not stage.reads_files:
         cause = f"Slowest stage: {name}{took}, spent in calling it once for each of {calls:g} elements."
-        note = "The function then gets whole batches" + (
-            ", so draw its random values per sample." if stage.random else "."
+        note = (
+            ""
+            if stage.elementwise
+            else "\nFirst make the function treat each row of a batch as it treats one element."
         )
-        return Remedy(cause, f".batch({calls:g}).{name}  # batch first\n{note}", None, stage.random)
+        return Remedy(cause, f".batch({calls:g}).{name}  # batch first{note}", None, not stage.elementwise)
     if stage.python and holds_gil(run):
         rewrite = f"Rewrite {stage.function} with TensorFlow operations, or do its work once before training."
         return _cache_or(run, stage, f"{cause} More parallel calls will not help.", rewrite)

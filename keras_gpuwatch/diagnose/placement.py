@@ -14,7 +14,7 @@ def not_on_gpu(run: Run) -> Finding | None:
     place = run.placement
     evidence = {"on_gpu": place.on_gpu, "step_device": place.step_kind, "visible_gpus": place.visible_gpus}
     scope = _SCOPES.get(run.environment.backend, _DOCTOR)
-    unbuilt_without_gpu = place.kind == "device" and run.environment.backend and place.visible_gpus == 0
+    unbuilt_without_gpu = place.kind == "device" and place.visible_gpus == 0
     if place.kind == "TPU":
         return Finding("not-on-gpu", "info", "training runs on a TPU.", "None, if that is meant.", evidence)
     if place.kind == "CPU" or unbuilt_without_gpu:

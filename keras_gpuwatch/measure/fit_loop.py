@@ -18,7 +18,7 @@ from keras_gpuwatch.measure.stacks import is_library, thread_frames, walk
 from keras_gpuwatch.measure.timer import Timer
 
 _ARGUMENTS = (
-    *("x", "batch_size", "steps_per_epoch", "validation_data", "validation_steps"),
+    *("x", "shuffle", "steps_per_epoch", "validation_data", "validation_steps"),
     *("workers", "use_multiprocessing"),  # Keras 2
     "epoch_iterator",  # Keras 3
 )
@@ -39,9 +39,12 @@ class FitLoop:
 
         This is how a fit that raised is noticed: Keras calls no hook then.
         """
-        top = thread_frames().get(self.thread)
-        in_fit = self.frame.f_code.co_name == "fit"
-        return top if not in_fit or any(frame is self.frame for frame in walk(top)) else None
+        # A walk is cut short if the thread leaves a generator meanwhile, so one miss proves nothing.
+        for _ in range(4):
+            top = thread_frames().get(self.thread)
+            if self.frame.f_code.co_name != "fit" or any(frame is self.frame for frame in walk(top)):
+                return top
+        return None
 
 
 def find() -> FitLoop | None:
@@ -59,6 +62,20 @@ def find() -> FitLoop | None:
                 thread=threading.get_ident(),
             )
     return None
+
+
+def traits(callbacks: list[Any]) -> tuple[str, ...]:
+    """The settings of Keras's own callbacks on which advice depends."""
+    found = set()
+    for each in callbacks:
+        if is_a(each, "ModelCheckpoint") and (each.save_best_only or "{val_" in str(each.filepath)):
+            found.add("checkpoint reads a metric")
+        if is_a(each, "TensorBoard"):
+            found.update(
+                ["histograms"] * bool(each.histogram_freq),
+                ["batch summaries"] * (each.update_freq != "epoch"),
+            )
+    return tuple(sorted(found))
 
 
 def override(target: Any, **methods: Any) -> Callable[[], None]:
@@ -102,7 +119,10 @@ class TimedCallback:
             start, timer.callback = timer.clock(), name
             result = getattr(callback, hook)(*arguments, **keywords)
             timer.callback = ""
-            timer.called_back(name, start, timer.clock())
+            try:
+                timer.called_back(name, start, timer.clock())
+            except Exception as error:  # raised here, it would pass for the callback's
+                timer.input_error = error
             return result
 
         return timed

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from keras_gpuwatch.measure.fit_loop import TimedCallback, override
+from keras_gpuwatch.measure.fit_loop import TimedCallback, override, traits
 from keras_gpuwatch.measure.recorder import Recorder
 
 _TICK_S = 0.25
@@ -128,7 +128,10 @@ class Hooks:
             self._callbacks, terminal = self._list.callbacks, self._listener.terminal
             self._list.callbacks = [TimedCallback(each, self._timer, terminal) for each in self._callbacks]
             self._per_step = self._recorder.facts.model.steps_per_execution
-            self._steps = (getattr(self._list, "params", None) or {}).get("steps") or sys.maxsize
+            plan, callbacks = getattr(self._list, "params", None) or {}, self._callbacks
+            self._steps = plan.get("steps") or sys.maxsize
+            self._recorder.note(planned_epochs=plan.get("epochs") and int(plan["epochs"]))
+            self._recorder.measure("callback_traits", lambda: traits(callbacks))
         self._recorder.begin_epoch(epoch)
 
     def _end_steps(self) -> None:

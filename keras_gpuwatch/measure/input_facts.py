@@ -31,11 +31,12 @@ def describe(x: Any, steps: int | None, fit_arguments: dict[str, Any]) -> InputF
             workers=x.num_workers,
             processes=x.num_workers > 0,
             persistent_workers=x.persistent_workers,
+            iterable=is_a(x.dataset, "IterableDataset"),
         )
     elif hasattr(x, "__next__"):
         facts = _generator(x, steps)
     else:
-        facts = _arrays(first_leaf(x))
+        facts = replace(_arrays(first_leaf(x)), shuffled=fit_arguments["shuffle"] is True)
     return replace(facts, steps_per_epoch=None if steps is None else int(steps))
 
 
@@ -54,6 +55,7 @@ def _arrays(array: Any) -> InputFacts:
         rows=array.shape[0],
         on_disk=is_a(array, "memmap") or type(array).__module__.startswith("h5py"),
         float64="float64" in str(getattr(array, "dtype", "")),
+        bytes_per_value=getattr(array, "itemsize", None),
         size_mb=size and size / 2**20,
     )
 
@@ -63,17 +65,24 @@ def _generator(x: Any, steps: int | None) -> InputFacts:
     frame = x.gi_frame if inspect.isgenerator(x) else None
     if frame is None:
         return InputFacts("generator", type(x).__name__)
-    held = [*frame.f_locals.values(), *(frame.f_globals.get(name) for name in frame.f_code.co_names)]
+    held: list[Any] = [
+        *frame.f_locals.values(),
+        *(frame.f_globals.get(name) for name in frame.f_code.co_names),
+    ]
     sequences = {
         id(each): each
         for each in held
         if is_a(each, "PyDataset")
         or is_a(each, "NumpyArrayIterator", "DirectoryIterator", "DataFrameIterator")
     }
-    # Only an exact match: the sample count passed where Keras wants a batch count.
-    matched = steps and any(
-        is_a(each, "ndarray", "list", "DataFrame") and _length(each) == steps for each in held
-    )
+    # The sample count passed for a batch count: as many rows of data as steps, and as many plain labels.
+    # A list of files or of ready batches has no such labels.
+    arrays = [
+        each
+        for each in held
+        if is_a(each, "ndarray") and each.shape[:1] == (steps,) and each.dtype.kind in "biuf"
+    ]
+    matched = {array.ndim == 1 for array in arrays} == {True, False}
     return InputFacts(
         "generator",
         frame.f_code.co_name,

@@ -30,7 +30,8 @@ class StallWatch:
             self._state, self._since = state, now
         in_step = timer.phase == "step" and not timer.callback
         limit = STALL_S["first step" if not timer.steps else "step" if in_step else "elsewhere"]
-        if now - self._since < max(limit, _LONGEST_GAPS * self._longest):
+        # A new shape compiles as long as the first step did, and a buffer refills as long as it filled.
+        if now - self._since < max(limit, _LONGEST_GAPS * self._longest, 2 * timer.first_step_s):
             return None
         loader = None if timer.callback else _loader_place()
         phase = f"the callback {timer.callback}" if timer.callback else "the input" if loader else timer.phase
@@ -72,4 +73,6 @@ class LoaderWatch:
         if places.total() < _FEWEST_SAMPLES:
             return InputProfile(busy_cores=cores)
         place, count = places.most_common(1)[0]
-        return InputProfile(place, count / places.total(), min(1.0, self._late / places.total()), cores)
+        # Windows wakes a thread up to 16 ms late in any case.
+        held = None if sys.platform == "win32" else min(1.0, self._late / places.total())
+        return InputProfile(place, count / places.total(), held, cores)

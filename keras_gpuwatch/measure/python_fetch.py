@@ -3,7 +3,7 @@
 import inspect
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras_gpuwatch.measure.backends import first_leaf
@@ -48,11 +48,17 @@ class PythonFetch:
         batches, rest = (shape[0], shape[1:]) if self._stacked else (1, shape)
         return batches, batches * rest[0] * self._copies if rest else 0
 
+    def guarded(self, action: Callable[..., object], *arguments: Any) -> None:
+        try:
+            action(*arguments)
+        except Exception as error:  # raised here, it would pass for the loader's and end the fit
+            self.timer.input_error = error
+
     def _timed_iterator(self) -> Iterator[Any]:
         # Made at once, as Keras would: a DataLoader draws its seed and starts its workers here.
         start = self.timer.clock()
         timed = _TimedIterator(iter(self._make()), self)
-        self.timer.fetched(start, self.timer.clock(), 0, 0)
+        self.guarded(self.timer.fetched, start, self.timer.clock(), 0, 0)
         self._latest = weakref.ref(timed)
         return timed
 
@@ -71,11 +77,11 @@ class _TimedIterator:
             # of the step just sent in this local.
             logs = sys._getframe(1).f_locals.get("outputs")
             if logs is not None:
-                timer.device.dispatched(logs)
+                fetch.guarded(timer.device.dispatched, logs)
         start = timer.clock()
         data = next(self.inner)
         try:
             timer.fetched(start, timer.clock(), *fetch.count(data), data)
-        except Exception as error:  # raised here, it would pass for the loader's and end the fit
+        except Exception as error:  # as in `guarded`, without the cost of its call
             timer.input_error = error
         return data

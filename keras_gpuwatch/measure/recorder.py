@@ -46,7 +46,7 @@ class Recorder:
         self._epoch_began = Totals()
         self._validation_start: float | None = None
         self._located_at = self._next_profile = 0.0
-        self._update("environment", lambda: host.environment(model))
+        self.measure("environment", lambda: host.environment(model))
         self._locate()
 
     def attempt(self, measurement: str, action: Callable[[], T]) -> T | None:
@@ -57,16 +57,19 @@ class Recorder:
                 self._fail(measurement, error)
         return None
 
+    def note(self, **facts: Any) -> None:
+        self.facts = replace(self.facts, **facts)
+
     def start(self, chosen: Sequence[int | str] | None, interval_s: float | None) -> None:
         self._chosen, self._interval_s = chosen, interval_s
         given = self._arguments
-        self._update("input", lambda: input_facts.describe(given["x"], given["steps_per_epoch"], given))
+        self.measure("input", lambda: input_facts.describe(given["x"], given["steps_per_epoch"], given))
         validation = given["validation_data"], given["validation_steps"], given
-        self._update("validation_input", lambda: input_facts.describe(*validation))
-        self._update("model", lambda: model_facts.describe(self._model))
+        self.measure("validation_input", lambda: input_facts.describe(*validation))
+        self.measure("model", lambda: model_facts.describe(self._model))
         self._compilations = self.attempt("compilation", self._count_compilations)
         self.fetch = self.attempt("input wait", self._probe_input)
-        self.facts = replace(self.facts, wait_measured=self.fetch is not None)
+        self.note(wait_measured=self.fetch is not None)
         self._follow_devices()
 
     def begin_epoch(self, epoch: int) -> None:
@@ -87,7 +90,7 @@ class Recorder:
             if meter:
                 meter.sampler.read_now(_BATCH_PATIENCE_S)
             return
-        self.facts = replace(self.facts, last_compiled_batch=timer.sums["batches"])
+        self.note(last_compiled_batch=timer.sums["batches"])
         if timer.steps == 1:
             self._after_first_step(logs)
         if self._meter:
@@ -110,7 +113,7 @@ class Recorder:
         self._check_input()
         if not self._epochs or self.clock() - self._located_at > _RELOCATE_S:
             self._locate()
-            self._update("model", lambda: model_facts.describe(self._model))
+            self.measure("model", lambda: model_facts.describe(self._model))
             self._follow_devices()
         began, now = self._epoch_began, self._totals()
         self._epoch_began, stretch = now, summary.between(began, now)
@@ -207,7 +210,7 @@ class Recorder:
         self.failures[measurement] = str(error) if expected else f"{type(error).__name__}: {error}"
         if measurement == "input wait":
             fetch, self.fetch = self.fetch, None
-            self.facts = replace(self.facts, wait_measured=False)
+            self.note(wait_measured=False)
             if fetch:
                 fetch.close()
 
@@ -216,24 +219,24 @@ class Recorder:
         if error and self.fetch:
             self._fail("input wait", error)
 
-    def _update(self, field: str, measure: Callable[[], Any]) -> None:
+    def measure(self, field: str, measure: Callable[[], Any]) -> None:
         if (value := self.attempt(field, measure)) is not None:
-            self.facts = replace(self.facts, **{field: value})
+            self.note(**{field: value})
 
     def _locate(self) -> None:
         before, self._located_at = self.facts.placement, self.clock()
         kept: dict[str, Any] = (
             {"step_kind": before.step_kind, "why_not": before.why_not} if self.timer.steps else {}
         )
-        self._update("placement", lambda: replace(placement.locate(self._model), **kept))
+        self.measure("placement", lambda: replace(placement.locate(self._model), **kept))
 
     def _after_first_step(self, logs: Any) -> None:
         if self.facts.placement.on_gpu is None and self.facts.environment.backend != "jax":
             self._locate()  # Keras 2, and Keras 3 on TensorFlow, may build the model in its first step
-            self._update("model", lambda: model_facts.describe(self._model))
+            self.measure("model", lambda: model_facts.describe(self._model))
             self._follow_devices()
         if kind := self.attempt("placement", lambda: placement.step_kind(self._model, logs)):
-            self.facts = replace(self.facts, placement=replace(self.facts.placement, step_kind=kind))
+            self.note(placement=replace(self.facts.placement, step_kind=kind))
 
     def _follow_devices(self) -> None:
         place = self.facts.placement
@@ -271,7 +274,7 @@ class Recorder:
 
         iterator = tf_data.find_iterator(self.fetch.iterator)
         if iterator is not None and (stages := tf_data.timed(self.facts.input.stages, iterator)):
-            self.facts = replace(self.facts, input=replace(self.facts.input, stages=stages))
+            self.note(input=replace(self.facts.input, stages=stages))
             self._next_profile = self.clock() + min(10.0, self.clock() / 4)
 
     def _memory_mb(self) -> tuple[float, float] | None:

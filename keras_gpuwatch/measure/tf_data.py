@@ -28,6 +28,10 @@ _KINDS = {
     "TextLine": "read",
     "Csv": "read",
 }
+_ELEMENTWISE = {
+    *("Placeholder", "Const", "Identity", "NoOp", "Cast", "AddV2", "Sub", "Mul", "RealDiv", "Neg", "Abs"),
+    *("Maximum", "Minimum", "Pow", "Sqrt", "Square", "Exp", "Log", "Log1p", "Tanh", "Sigmoid"),
+}
 _KEEP_THE_COUNT = ("map", "shuffle", "cache", "prefetch", "options")
 
 
@@ -53,6 +57,7 @@ def _stage(dataset: Any) -> Stage:
     name, operations = "", ""
     if function is not None:
         name = getattr(function._func, "__name__", type(function._func).__name__)
+        name = "lambda ..." if name == "<lambda>" else name
         graph = function.function.graph
         nested = (node.op for each in graph._functions.values() for node in each.cached_definition.node_def)
         operations = " ".join({*(operation.type for operation in graph.get_operations()), *nested})
@@ -64,6 +69,7 @@ def _stage(dataset: Any) -> Stage:
         name,
         parallel=_number(parallel) or 0,
         size=_number(getattr(dataset, "_batch_size", getattr(dataset, "_buffer_size", None))),
+        elementwise=kind == "map" and set(operations.split()) <= _ELEMENTWISE,
         python="PyFunc" in operations,
         random=bool(re.search("Random|SampleDistorted|Multinomial|Rng", operations)),
         reads_files=kind == "read" or bool(re.search("ReadFile|TFRecord|TextLine", operations)),

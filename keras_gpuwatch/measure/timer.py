@@ -33,12 +33,13 @@ class Timer:
         self.callback = ""  # the one that is running
         self.batch_size: int | None = None
         self.steps = 0  # calls of the train function, compiling ones included
-        self.step_start = self.trained_until = 0.0
+        self.step_start = self.trained_until = self.first_step_s = 0.0
         self._steady = False  # the latest step
         self.input_error: Exception | None = None  # left by an input probe, which must not raise
         self._epoch = self._batch = 0
         self._callbacks: defaultdict[str, float] = defaultdict(float)
         self._epoch_callbacks: defaultdict[str, float] = defaultdict(float)
+        self._step_callbacks: defaultdict[str, float] = defaultdict(float)
         self._rows = array("d")
         # Since the last booking:
         self._wait = self._fetch = self._charged = self._samples = 0.0
@@ -67,7 +68,10 @@ class Timer:
         seconds = self.device.idle_within(start, end) if self.phase == "step" else end - start
         self._charged += seconds
         self._callbacks[name] += seconds
-        if self.phase == "between epochs":
+        # The first call may be a one-off, such as an import.
+        if self.phase == "step" and self.steps:
+            self._step_callbacks[name] += seconds
+        elif self.phase == "between epochs" and self.sums["epochs"] > 1:
             self._epoch_callbacks[name] += seconds
 
     def charge_start_up(self, name: str) -> None:
@@ -98,6 +102,7 @@ class Timer:
             sums["step"] += backlog
             sums["recompile" if self.steps else "warm_up"] += busy - backlog
             sums["compilations"] += 1
+            self.first_step_s = self.first_step_s or seconds
             sums["cold_wait"] += wait
         else:
             sums["step"] += busy
@@ -160,7 +165,11 @@ class Timer:
     def totals(self, **levels: Any) -> Totals:
         sums = {**self.sums, "wall": self.booked_until + self._charged}
         return Totals(
-            **sums, callbacks=dict(self._callbacks), epoch_callbacks=dict(self._epoch_callbacks), **levels
+            **sums,
+            callbacks=dict(self._callbacks),
+            epoch_callbacks=dict(self._epoch_callbacks),
+            step_callbacks=dict(self._step_callbacks),
+            **levels,
         )
 
     def table(self, most_rows: int | None = None) -> Table:

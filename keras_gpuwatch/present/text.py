@@ -50,8 +50,15 @@ def placement_line(run: Run) -> str:
 
 def verdict(run: Run) -> str:
     warnings = [finding.code for finding in run.findings if finding.severity == "warning"]
-    if warnings:
-        return f"Found: {', '.join(warnings)}."
+    found = f"Found: {', '.join(warnings)}."
+    if warnings == ["not-on-gpu"]:  # true of every run on a laptop, so say what else was seen
+        return f"{found} Apart from that: {_without_warnings(run)}"
+    return found if warnings else _without_warnings(run)
+
+
+def _without_warnings(run: Run) -> str:
+    if "findings" in run.unknown:
+        return f"Not judged: {run.unknown['findings']}."
     if run.totals.batches < _ENOUGH_BATCHES:
         return f"Too little data to tell: {run.totals.batches} batches after compilation."
     if not run.wait_measured:
