@@ -44,7 +44,7 @@ else:
 import numpy as np  # noqa: E402  (the devices must be set up first)
 import workloads as w  # noqa: E402
 
-from keras_gpuwatch import GPUWatch, session  # noqa: E402
+from keras_gpuwatch import GPUWatch, autosave  # noqa: E402
 
 keras, delay = w.keras, 0.05 * rank
 if engine == "jax-model":
@@ -95,7 +95,7 @@ def die(epoch, logs):
         os.kill(os.getpid(), 9)
 
 
-session.SAVE_EVERY_S, session._SAVING_SHARE = 0.2, 1
+autosave.EVERY_S, autosave.SHARE = 0.2, 1
 unwatched, _ = train()
 watch = GPUWatch(report_path=Path(folder, "run.json"), ignore=["not-on-gpu"])
 watched, history = train(watch, keras.callbacks.LambdaCallback(on_epoch_begin=die), delay=delay)

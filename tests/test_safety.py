@@ -13,7 +13,7 @@ import workloads as w
 from conftest import our_threads
 from fitting import finding, fit
 
-from keras_gpuwatch import GPUWatch, diagnose, load_report, saved, session
+from keras_gpuwatch import GPUWatch, autosave, diagnose, load_report, saved, session
 from keras_gpuwatch.measure import fit_loop, model_facts, placement, timer
 
 X, Y = w.arrays(64)
@@ -173,8 +173,8 @@ def test_a_loop_of_ones_own_is_timed_without_the_input():
 
 
 def test_the_report_is_saved_as_training_goes(tmp_path, monkeypatch):
-    monkeypatch.setattr(session, "SAVE_EVERY_S", 0)
-    monkeypatch.setattr(session, "_SAVING_SHARE", 1)
+    monkeypatch.setattr(autosave, "EVERY_S", 0)
+    monkeypatch.setattr(autosave, "SHARE", 1)
     path, midway = tmp_path / "run.json", []
 
     def read(epoch, logs):

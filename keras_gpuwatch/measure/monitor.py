@@ -1,18 +1,27 @@
 """What only another thread can see: a fit that raised or is stuck, and what a slow loader is doing."""
 
 import sys
+import threading
 import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from keras_gpuwatch.measure import host, stacks
+from keras_gpuwatch.measure.fit_loop import FitLoop
 from keras_gpuwatch.measure.timer import Timer
 from keras_gpuwatch.records import InputProfile, Stall
+
+if TYPE_CHECKING:
+    from keras_gpuwatch.measure.recorder import Recorder
 
 # Silence that counts as stuck. A first step compiles, and validation or a checkpoint can be long.
 STALL_S = {"first step": 600.0, "step": 30.0, "elsewhere": 120.0}
 _LONGEST_GAPS = 3  # nor is it stuck before this many times the longest silence that has ended
 _FEWEST_SAMPLES = 5
+_LOOK_EVERY_S, _LOOK_WHEN_STARVED_S = 0.1, 0.02
 
 
 class StallWatch:
@@ -76,3 +85,48 @@ class LoaderWatch:
         # Windows wakes a thread up to 16 ms late in any case.
         held = None if sys.platform == "win32" else min(1.0, self._late / places.total())
         return InputProfile(place, count / places.total(), held, cores)
+
+
+class Monitor:
+    """The thread that looks. It calls `ended` if the fit is gone, and else `looked` after each look."""
+
+    def __init__(
+        self,
+        recorder: "Recorder",
+        loop: FitLoop,
+        ended: Callable[[], None],
+        looked: Callable[[Stall | None], None],
+    ) -> None:
+        self._recorder, self._stalls = recorder, StallWatch(recorder.timer)
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=(loop, ended, looked), name="gpuwatch-monitor", daemon=True
+        )
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def join(self) -> None:
+        if threading.current_thread() is not self._thread:
+            self._thread.join(1.0)
+
+    def _run(self, loop: FitLoop, ended: Callable[[], None], looked: Callable[[Stall | None], None]) -> None:
+        recorder = self._recorder
+        while True:
+            pause, asleep = _LOOK_WHEN_STARVED_S if recorder.starved else _LOOK_EVERY_S, time.perf_counter()
+            if self._stopped.wait(pause):
+                break
+            late_s = time.perf_counter() - asleep - pause
+            if not recorder.starved:
+                recorder.loader.rest()
+            elif recorder.timer.phase == "step":
+                recorder.attempt("the loader's stack", partial(recorder.loader.look, late_s))
+            if (top := loop.stack()) is None:
+                ended()
+                break
+            stall = recorder.attempt("stalls", partial(self._stalls.look, top))
+            del top  # a frame kept here would keep its batch alive
+            looked(stall)

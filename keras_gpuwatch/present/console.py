@@ -1,11 +1,14 @@
 """Printing and warning during a fit."""
 
 import sys
+import threading
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 
 from keras_gpuwatch.errors import GPUWatchWarning
 from keras_gpuwatch.present.text import plain
+from keras_gpuwatch.records import Environment
 
 
 def show(text: str) -> None:
@@ -20,3 +23,38 @@ def warn(text: str, caller: tuple[str, int]) -> None:
     except GPUWatchWarning as error:  # a filter made it an error, which must not end the training
         with suppress(OSError, ValueError):
             print(f"GPUWatchWarning: {error}", file=sys.stderr)
+
+
+class Voice:
+    """One fit's warnings: each topic once, on a line of its own, with the rank unless it is the chief."""
+
+    def __init__(
+        self, caller: tuple[str, int], environment: Environment, line_is_open: Callable[[], bool]
+    ) -> None:
+        self.terminal = threading.Lock()  # held by a progress bar that prints from another thread
+        self._caller, self._line_is_open = caller, line_is_open
+        self._origin = f"[rank {environment.rank} on {environment.host}] " if environment.rank else ""
+        self._said: set[str] = set()
+
+    def is_new(self, topic: str) -> bool:
+        new = topic not in self._said
+        self._said.add(topic)
+        return new
+
+    def once(self, topic: str, message: str) -> None:
+        if not self.is_new(topic):
+            return
+        locked = self.terminal.acquire(timeout=0.1)
+        try:
+            if self._line_is_open():
+                show("")
+            warn(self._origin + message, self._caller)
+        finally:
+            if locked:
+                self.terminal.release()
+
+    def unknown(self, reasons: dict[str, str]) -> None:
+        for reason in dict.fromkeys(reasons.values()):
+            if reason not in self._said:
+                keys = [key for key in reasons if reasons[key] == reason]
+                self.once(reason, f"{', '.join(keys)} {'are' if keys[1:] else 'is'} NaN: {reason}.")
