@@ -59,7 +59,7 @@ def test_a_few_batches_are_too_little_to_tell():
 
 def test_slow_validation():
     watch, _ = watching(w.dense(), x=w.Batches(5), validation_data=w.Batches(10, delay=0.04), epochs=3)
-    assert "validation_freq=5" in finding(watch, "slow-validation").advice
+    assert "validation_freq=3" in finding(watch, "slow-validation").advice
 
 
 @pytest.mark.backend("tensorflow", "jax")

@@ -286,3 +286,9 @@ def test_workers_on_an_iterable_dataset_need_shares():
 
 def test_an_unknown_placement_is_not_called_the_cpu():
     assert codes(run(placement=Placement())) == []
+
+
+def test_starting_the_iterator_of_a_short_epoch_is_not_input_bound():
+    short = Totals(wall=9, epochs=100, batches=500, step=5, wait=3, first_batch_wait=3)
+    assert codes(run(marks=(short,))) == []
+    assert codes(run(marks=(replace(short, first_batch_wait=0.5),))) == ["input-bound"]

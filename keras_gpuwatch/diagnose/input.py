@@ -7,6 +7,8 @@ from keras_gpuwatch.records import Finding, InputFacts, Run, Totals
 
 # Below a millisecond a batch, the wait is the cost of handing over a batch, which no loader avoids.
 _SHORTEST_WAIT_S = 0.001
+# Starting a fresh iterator and its threads takes up to this long, with any loader.
+_EPOCH_START_S = 0.04
 # One slow batch is a hiccup, so there must be a few, and a loss that the user could notice.
 _FEWEST_BATCHES, _LEAST_LOST_S = 4, 0.05
 # A few passes an epoch may be meant, for augmentation. A sample count taken for a batch count gives more.
@@ -18,15 +20,11 @@ def input_bound(run: Run, stretch: Totals) -> Finding | None:
     if full and stretch.wall > run.totals.wall - full[0].wall:  # filling a cache is not the run's pace
         stretch = summary.between(full[0], run.totals)
     batches, wait = stretch.batches, stretch.wait
-    if (
-        not run.wait_measured
-        or batches < _FEWEST_BATCHES
-        or wait < max(_LEAST_LOST_S, _SHORTEST_WAIT_S * batches)
-    ):
+    avoidable = wait - min(stretch.first_batch_wait, _EPOCH_START_S * stretch.epochs)
+    least = max(_LEAST_LOST_S, _SHORTEST_WAIT_S * batches, run.threshold_pct / 100 * stretch.training)
+    if not run.wait_measured or batches < _FEWEST_BATCHES or avoidable < least:
         return None
     share = wait / stretch.training
-    if 100 * share < run.threshold_pct:
-        return None
     remedy = (pipelines.remedy if run.input.kind == "tf.data" else loaders.remedy)(run, stretch)
     filling = run.input.cached and not full and not pipelines.slow_after_cache(run, stretch)
     if filling:

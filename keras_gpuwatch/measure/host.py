@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -47,10 +48,11 @@ def resident_mb() -> float:
     return float(psutil.Process().memory_info().rss / 2**20)
 
 
-def cpu_seconds() -> dict[int, float]:
-    """CPU time of this process and of its loader processes, by process id."""
-    seconds = {}
-    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+def cpu_seconds(children: bool) -> dict[int, float]:
+    """CPU time of this process (as 0) and of its loader processes, by process id."""
+    seconds = {0: time.process_time()}
+    # Listing them reads many files, which takes a second while a loader in this process holds the GIL.
+    for process in psutil.Process().children(recursive=True) if children else ():
         with suppress(psutil.Error):
             seconds[process.pid] = sum(process.cpu_times()[:2])
     return seconds

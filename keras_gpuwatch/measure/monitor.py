@@ -60,7 +60,7 @@ class LoaderWatch:
         self._cpu: tuple[float, dict[int, float]] | None = None
         self._cpu_seconds = self._seconds = 0.0
 
-    def look(self, late_s: float) -> None:
+    def look(self, late_s: float, processes: bool) -> None:
         """`late_s` is how late this thread woke: a whole switch interval means that the GIL was held."""
         if place := _loader_place():
             self._places[place] += 1
@@ -68,7 +68,7 @@ class LoaderWatch:
         now = time.monotonic()
         # Listing child processes takes a millisecond or more, so it becomes rare.
         if self._cpu is None or now - self._cpu[0] > min(5.0, 0.3 + self._seconds / 2):
-            before, self._cpu = self._cpu, (now, host.cpu_seconds())
+            before, self._cpu = self._cpu, (now, host.cpu_seconds(processes))
             if before:
                 self._seconds += now - before[0]
                 self._cpu_seconds += sum(used - before[1].get(pid, 0) for pid, used in self._cpu[1].items())
@@ -123,7 +123,10 @@ class Monitor:
             if not recorder.starved:
                 recorder.loader.rest()
             elif recorder.timer.phase == "step":
-                recorder.attempt("the loader's stack", partial(recorder.loader.look, late_s))
+                recorder.attempt(
+                    "the loader's stack",
+                    partial(recorder.loader.look, late_s, recorder.facts.input.processes),
+                )
             if (top := loop.stack()) is None:
                 ended()
                 break
