@@ -1,4 +1,4 @@
-"""What watching costs: `python benchmarks/overhead.py steps|epochs|memory|import`, under one KERAS_BACKEND.
+"""What watching costs: `python benchmarks/overhead.py PART ...`, under one KERAS_BACKEND.
 
 Identical fits differ by 15% on a shared machine, so each figure is the median difference from a bare
 fit over many short rounds in shuffled order. "bare again" is the noise floor. With no GPU, NVML is the fake.
@@ -17,6 +17,7 @@ import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median, quantiles
+from unittest import mock
 
 import psutil
 import pynvml
@@ -26,6 +27,7 @@ import workloads as w
 from fakes import FakeNvml, build_nvml
 
 from keras_gpuwatch import GPUWatch
+from keras_gpuwatch.measure.hooks import Hooks
 
 Callback = w.keras.callbacks.Callback
 
@@ -115,9 +117,37 @@ def steps(rounds):
     print("a step of a tiny model")
     x, y = w.arrays(8 * 150)
     compare(w.dense(), usual | others, rounds, 150, x=x, y=y, batch_size=8, epochs=3)
+
+
+def longer_steps(rounds):
     print("a step of a larger model")
-    x, y = w.arrays(128 * 40)
-    compare(w.busy(), usual, rounds, 40, x=x, y=y, batch_size=128, epochs=3)
+    x, y = w.arrays(128 * 30)
+    variants = {"bare": list, "bare again": list, "GPUWatch": lambda: [watch()]}
+    compare(w.busy(), variants, rounds, 30, x=x, y=y, batch_size=128, epochs=3)
+
+
+def hooks(rounds):
+    """Time inside our two batch hooks, less Keras's own: exact, but without the fetch probe and our threads."""
+    spent, real_init = [0.0], Hooks.__init__
+
+    def clocked(hook, sign):
+        def call(*arguments):
+            start = time.perf_counter()
+            hook(*arguments)
+            spent[0] += sign * (time.perf_counter() - start)
+
+        return call
+
+    def init(self, callback_list, *arguments):
+        real_init(self, callback_list, *arguments)
+        for edge in ("begin", "end"):
+            setattr(self, f"_keras_batch_{edge}", clocked(getattr(self, f"_keras_batch_{edge}"), -1))
+            name = f"on_train_batch_{edge}"
+            setattr(callback_list, name, clocked(getattr(callback_list, name), 1))
+
+    with mock.patch.object(Hooks, "__init__", init):
+        w.dense().fit(*w.arrays(8 * 3000), batch_size=8, verbose=0, callbacks=[watch()])
+    print(f"  inside our batch hooks: {1e6 * spent[0] / 3000:.0f} us a step")
 
 
 def epochs(rounds):
@@ -188,7 +218,14 @@ def importing(rounds):
 
 
 if __name__ == "__main__":
-    parts = {"steps": steps, "epochs": epochs, "memory": memory, "import": importing}
+    parts = {
+        "steps": steps,
+        "longer": longer_steps,
+        "hooks": hooks,
+        "epochs": epochs,
+        "memory": memory,
+        "import": importing,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--rounds", type=int, default=40)

@@ -16,7 +16,7 @@ from typing import Any
 
 from keras_gpuwatch.measure.backends import Pending
 
-# Waking the thread can cost 0.1 ms, so it follows steps only for a while after the host was held up:
+# Waking the thread can cost 0.1 ms, so it follows steps only for a while after the device ran dry:
 # briefly after a millisecond, which is often just the GIL, and for longer after a real wait.
 _LONG_S = 0.001
 _FIRST_ALERT_STEPS, _MOST_ALERT_STEPS = 8, 200
@@ -59,9 +59,13 @@ class DeviceClock:
 
     def idle_within(self, start: float, end: float) -> float:
         """How much of a stretch that has just ended the device had nothing to do."""
+        idle = self._idle_within(start, end)
+        if idle > _LONG_S / 2:
+            self.alert = max(self.alert, min(_MOST_ALERT_STEPS, int(((end - start) / _LONG_S) ** 2)))
+        return idle
+
+    def _idle_within(self, start: float, end: float) -> float:
         step, seconds = self._step, end - start
-        if seconds > _LONG_S:
-            self.alert = max(self.alert, min(_MOST_ALERT_STEPS, int((seconds / _LONG_S) ** 2)))
         if step is None:
             return seconds
         if step.done_at is not None:
