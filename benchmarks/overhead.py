@@ -127,7 +127,7 @@ def longer_steps(rounds):
 
 
 def hooks(rounds):
-    """Time inside our two batch hooks, less Keras's own: exact, but without the fetch probe and our threads."""
+    """Time inside our two batch hooks, less Keras's own. It leaves out the fetch probe and our threads."""
     spent, real_init = [0.0], Hooks.__init__
 
     def clocked(hook, sign):

@@ -43,14 +43,17 @@ class DeviceClock:
 
     def dispatched(self, logs: Any) -> None:
         pending = self.read_pending(logs) if self.read_pending else None
-        self._previous, self._step = self._step, _Step(*pending) if pending and not pending[0]() else None
-        if self.alert:
+        self._previous, self._step = self._step, _Step(*pending) if pending else None
+        if self.alert:  # even asking whether it is done costs tens of microseconds on JAX
             self.alert -= 1
             self.follow()
 
     def follow(self) -> None:
         """Have the thread note when the latest step is done."""
         if (step := self._step) and step.followed_at is None:
+            if step.is_done():
+                self._step = None
+                return
             step.followed_at = self._clock()
             self._queue.put(step)
             if self._thread is None:
@@ -75,7 +78,7 @@ class DeviceClock:
         self._step = None
         if step.followed_at is not None:  # just now, or the thread would have noted it
             return min(seconds, sys.getswitchinterval()) / 2
-        return seconds - min(seconds / 2, _LONG_S)
+        return seconds if seconds < _LONG_S else seconds - _LONG_S / 2
 
     def busy_within(self, start: float, end: float) -> float:
         """The converse, for what follows an epoch's last step."""
