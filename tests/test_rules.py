@@ -292,3 +292,8 @@ def test_starting_the_iterator_of_a_short_epoch_is_not_input_bound():
     short = Totals(wall=9, epochs=100, batches=500, step=5, wait=3, first_batch_wait=3)
     assert codes(run(marks=(short,))) == []
     assert codes(run(marks=(replace(short, first_batch_wait=0.5),))) == ["input-bound"]
+
+
+def test_a_callback_that_is_nearly_all_of_the_time():
+    totals = Totals(wall=9, batches=20, step=0.01, batch_callbacks=2, step_callbacks={"Logger": 2.2})
+    assert codes(run(marks=(totals,))) == ["slow-callback"]

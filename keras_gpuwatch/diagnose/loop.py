@@ -56,7 +56,12 @@ def slow_callback(run: Run, stretch: Totals) -> Finding | None:
     at_ends = {
         name: seconds * stretch.epochs / ends for name, seconds in stretch.epoch_callbacks.items() if ends > 0
     }
-    between_steps = stretch.step_callbacks if stretch.batches >= 4 else {}
+    # Capped, since a callback also runs after steps that compiled, and those are not steady time.
+    between_steps = {
+        name: min(seconds, stretch.batch_callbacks)
+        for name, seconds in stretch.step_callbacks.items()
+        if stretch.batches >= 4
+    }
     candidates = [
         (seconds, name, each is at_ends)
         for each in (at_ends, between_steps)

@@ -78,7 +78,7 @@ def _work(
                 yield from _work(each, repeats)
     elif not type(layer).__module__.startswith(("keras.", "tf_keras.")) or is_a(layer, "Lambda"):
         raise TypeError("a custom layer may do any amount of work")
-    elif layer.weights or hasattr(layer, "input") or getattr(layer, "_build_shapes_dict", None):
+    elif layer.weights or layer._inbound_nodes or getattr(layer, "_build_shapes_dict", None):
         shape = shape or _input_shape(layer)
         weights = 0 if is_a(layer, "Embedding") else sum(math.prod(weight.shape) for weight in layer.weights)
         strides = math.prod(getattr(layer, "strides", None) or [1]) if weights else 1

@@ -26,7 +26,8 @@ class PythonFetch:
         )
         self._latest: weakref.ref[_TimedIterator] | None = None
         self.close = override(epoch_iterator, _get_iterator=self._timed_iterator)
-        if epoch_iterator._current_iterator is not None:  # Keras 3.3 keeps the one that built the model
+        # Keras 3.3 may keep the one that built the model, or not have the attribute yet.
+        if getattr(epoch_iterator, "_current_iterator", None) is not None:
             epoch_iterator._current_iterator = _TimedIterator(epoch_iterator._current_iterator, self)
 
     @property
