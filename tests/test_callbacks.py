@@ -182,6 +182,8 @@ def python(code):
 def test_a_missing_backend_names_the_extra():
     block = f"import sys; sys.modules['{w.BACKEND}'] = None; from keras_gpuwatch import GPUWatch"
     assert f"keras-gpuwatch[{w.BACKEND}]" in python(block).stderr
+    demo = python(block.replace("import GPUWatch", "import cli; sys.exit(cli.main(['demo']))"))
+    assert demo.returncode == 2 and "Add the extra" in demo.stderr and "Traceback" not in demo.stderr
 
 
 @pytest.mark.once

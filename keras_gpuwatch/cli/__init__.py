@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 
 from keras_gpuwatch import __version__
 from keras_gpuwatch.cli import reports, run
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ModuleNotFoundError) as error:
         cause = (
             f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
         )
@@ -50,6 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _demo(_: argparse.Namespace) -> int:
+    if not find_spec("tensorflow"):  # Keras's default
+        for backend in filter(find_spec, ("jax", "torch")):
+            os.environ.setdefault("KERAS_BACKEND", backend)
     from keras_gpuwatch import demo  # imports Keras
 
     status: int = demo.main()
@@ -82,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(action=action)
         return added
 
-    command("demo", _demo, "watch a small training run that has a fault")
+    command("demo", _demo, "train two slow models, and measure what the advice gains")
     doctor.add_arguments(command("doctor", doctor.run, "say why the GPU is not used"))
     run.add_arguments(command("run", run.check, "watch every fit of an unchanged script"))
     reports.add_show_arguments(command("show", reports.show, "print a saved run, or the ranks of one job"))
