@@ -20,6 +20,11 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
+    if (
+        getattr(getattr(item, "callspec", None), "params", {}).get("per_execution", 1) > 1
+        and import_module("workloads").OLD_TORCH
+    ):
+        pytest.skip("this Keras has no steps_per_execution on torch")
     only = item.get_closest_marker("backend")
     if only and BACKEND not in only.args:
         pytest.skip(f"for {' and '.join(only.args)}")

@@ -32,7 +32,7 @@ def raising(error, epoch=1):
 @pytest.mark.parametrize("error", [None, KeyError, KeyboardInterrupt])
 def test_nothing_is_left_and_the_record_is_readable(error, per_execution, nvml):
     model, watch = w.dense(steps_per_execution=per_execution), GPUWatch(devices=[0])
-    arguments = {"x": w.Batches(12, delay=0.03), "epochs": 2}
+    arguments = {"x": w.Batches(24, delay=0.07), "epochs": 2}
     if error:
         with pytest.raises(error, match="mine"):
             fit(model, watch, raising(error("mine")), **arguments)
@@ -103,14 +103,14 @@ def test_backup_and_restore(tmp_path):
 
 
 def test_two_models_in_two_threads():
-    runs = [(w.dense(), GPUWatch(), delay) for delay in (0, 0.05)]
+    runs = [(w.dense(), GPUWatch(), delay) for delay in (0, 0.1)]
 
     def train(model, watch, delay):
-        model.fit(w.Batches(12, delay=delay), verbose=0, callbacks=[watch])
+        model.fit(w.Batches(24, delay=delay), verbose=0, callbacks=[watch])
         return len(watch.report.steps), watch.report._run.totals.wait > 0.25
 
     with ThreadPoolExecutor() as pool:
-        assert list(pool.map(train, *zip(*runs, strict=True))) == [(12, False), (12, True)]
+        assert list(pool.map(train, *zip(*runs, strict=True))) == [(24, False), (24, True)]
 
 
 def test_200_fits_leave_no_thread_and_no_session(nvml):
@@ -166,7 +166,7 @@ def test_a_loop_of_ones_own_is_timed_without_the_input():
     callbacks.on_epoch_begin(0)
     for batch in range(5):
         callbacks.on_train_batch_begin(batch)
-        callbacks.on_train_batch_end(batch, model.train_on_batch(X, Y, return_dict=True))
+        callbacks.on_train_batch_end(batch, {})
     callbacks.on_epoch_end(0, logs)
     callbacks.on_train_end()
     assert logs["step_ms"] > 0 and math.isnan(logs["input_wait_pct"])

@@ -22,7 +22,8 @@ def test_a_batch_of_one(three):
     model, arguments = w.batch_size_one()
     assert fit(model, *three, **arguments).warned == ["small-batch"]
     found = finding(three[2], "small-batch")
-    assert "model.fit(..., batch_size=32)" in found.advice and "steps_per_execution=32" in found.advice
+    assert "model.fit(..., batch_size=32)" in found.advice
+    assert ("steps_per_execution=32" in found.advice) != w.OLD_TORCH
     assert found.changes_training and found.speedup > 1.5
 
 
@@ -34,6 +35,7 @@ def test_an_augmenting_generator_that_repeats_its_data(three):
     assert "steps_per_epoch=8" in finding(watch, "repeated-data").advice
 
 
+@pytest.mark.skipif(w.OLD_TORCH, reason="its ConvLSTM takes over a second a step on a CPU")
 def test_tiny_convlstms(on_fake_gpu, nvml, capsys):
     """Their arithmetic is real work for a CPU and next to none for a GPU, so only the GPU's case is clear."""
     nvml.set(util=12)

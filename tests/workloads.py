@@ -4,6 +4,7 @@ import os
 import time
 
 import numpy as np
+from packaging.version import Version
 
 if os.environ.get("TF_USE_LEGACY_KERAS") == "1":
     import tf_keras as keras
@@ -13,6 +14,7 @@ else:
 BACKEND = keras.backend.backend()
 KERAS_2 = not hasattr(keras.utils, "PyDataset")
 layers = keras.layers
+OLD_TORCH = BACKEND == "torch" and Version(keras.__version__) < Version("3.16")
 
 
 def arrays(rows, features=8, classes=3, dtype="float32"):

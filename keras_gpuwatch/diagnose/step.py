@@ -2,6 +2,8 @@
 
 import re
 
+from packaging.version import Version
+
 from keras_gpuwatch import summary
 from keras_gpuwatch.diagnose.gain import ENOUGH_BATCHES, ms, speedup, steady_seconds
 from keras_gpuwatch.diagnose.step_cost import arithmetic_s, overhead_s, sample_s
@@ -56,7 +58,9 @@ def _where_batch_is_set(run: Run, batch: int, larger: int) -> str:
 def _steps_per_execution(run: Run) -> int:
     """1 where there is none to suggest."""
     steps = run.input.steps_per_epoch  # an execution does not stop at the end of an epoch
-    most = 32 if run.model.steps_per_execution == 1 else 1
+    # On torch, Keras before 3.16 raises an error for any other value.
+    refused = run.environment.backend == "torch" and Version(run.environment.keras_version).release < (3, 16)
+    most = 32 if run.model.steps_per_execution == 1 and not refused else 1
     return max(each for each in range(1, most + 1) if not steps or steps % each == 0)
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 STALL_S = {"first step": 600.0, "step": 30.0, "elsewhere": 120.0}
 _LONGEST_GAPS = 3  # nor is it stuck before this many times the longest silence that has ended
 _FEWEST_SAMPLES = 5
+_NAP_S = 0.0005
 _LOOK_EVERY_S, _LOOK_WHEN_STARVED_S = 0.1, 0.02
 
 
@@ -64,6 +65,10 @@ class LoaderWatch:
         """`late_s` is how late this thread woke: a whole switch interval means that the GIL was held."""
         if place := _loader_place():
             self._places[place] += 1
+            # Asked twice, since another thread that wants the GIL can shorten one wait.
+            asleep = time.perf_counter()
+            time.sleep(_NAP_S)
+            late_s += time.perf_counter() - asleep - _NAP_S
             self._late += late_s > 0.7 * sys.getswitchinterval()
         now = time.monotonic()
         # Listing child processes takes a millisecond or more, so it becomes rare.

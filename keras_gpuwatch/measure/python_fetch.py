@@ -18,7 +18,7 @@ class PythonFetch:
         self.timer, self._copies = timer, copies
         self.several = epoch_iterator.steps_per_execution > 1
         self._make = epoch_iterator._get_iterator
-        # Since Keras 3.14, JAX gets the batches of one execution stacked into one.
+        # Since Keras 3.16, JAX gets the batches of one execution stacked into one.
         self._stacked = (
             self.several
             and type(epoch_iterator).__name__.startswith("JAX")
@@ -74,7 +74,7 @@ class _TimedIterator:
     def __next__(self) -> Any:
         fetch, timer = self._fetch, self._fetch.timer
         if fetch.several and timer.device.alert:
-            # Keras 3.7 to 3.13 on JAX fetch between the steps of one execution, and keep the logs
+            # Keras 3.8 to 3.15 on JAX fetch between the steps of one execution, and keep the logs
             # of the step just sent in this local.
             logs = sys._getframe(1).f_locals.get("outputs")
             if logs is not None:

@@ -1,6 +1,6 @@
 """Timing the input on TensorFlow, where the train function pulls the batch itself.
 
-Recent Keras does that in Python, and we time the iterator's method. Keras 2, Keras 3 up to 3.13
+Recent Keras does that in Python, and we time the iterator's method. Keras 2, Keras 3 up to 3.15
 and any `steps_per_execution` above 1 do it inside the graph. There, some steps get a relay: a real
 tf.data iterator of the same spec that pulls one batch at a time from the user's and times that.
 Being of the same spec it causes no second trace, which on Keras 2 would change Dropout's random
