@@ -14,12 +14,13 @@ import sys
 import tempfile
 import time
 import warnings
+from array import array
+from collections import deque
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median, quantiles
 from unittest import mock
 
-import psutil
 import pynvml
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -191,17 +192,32 @@ def run_epoch(callbacks, epoch, count):
     callbacks.on_epoch_end(epoch, {})
 
 
+def held_mb(root):
+    """The size of our own objects. The process's resident size moves by more than that for other reasons."""
+    seen, waiting, size = set(), [root], 0
+    while waiting:
+        each = waiting.pop()
+        ours = type(each).__module__.startswith("keras_gpuwatch")
+        if id(each) not in seen and (
+            ours or isinstance(each, (dict, list, tuple, deque, array, str, int, float))
+        ):
+            seen.add(id(each))
+            size += sys.getsizeof(each)
+            waiting += gc.get_referents(each)
+    return size / 2**20
+
+
 def memory(rounds):
-    w.dense()
-    gc.collect()
-    before = psutil.Process().memory_info().rss
-    callbacks = bare_loop(watch(interval=0.001))  # as many readings as hours at the usual interval
+    watcher = watch(interval=0.001)  # as many readings as hours at the usual interval
+    callbacks = bare_loop(watcher)
     for epoch in range(1000):
         run_epoch(callbacks, epoch, 10_000)
         if epoch + 1 in (100, 1000):
+            recorder = watcher._session._recorder
+            readings = len(recorder.run().readings)
             print(
-                f"  {(epoch + 1) * 10_000:,} steps: "
-                f"+{(psutil.Process().memory_info().rss - before) / 2**20:.1f} MB"
+                f"  {recorder.timer.steps:,} steps, {readings:,} readings kept: {held_mb(recorder):.1f} MB",
+                flush=True,
             )
     callbacks.on_train_end()
 
