@@ -35,7 +35,6 @@ def test_an_augmenting_generator_that_repeats_its_data(three):
     assert "steps_per_epoch=8" in finding(watch, "repeated-data").advice
 
 
-@pytest.mark.skipif(w.OLD_TORCH, reason="its ConvLSTM takes over a second a step on a CPU")
 def test_tiny_convlstms(on_fake_gpu, nvml, capsys):
     """Their arithmetic is real work for a CPU and next to none for a GPU, so only the GPU's case is clear."""
     nvml.set(util=12)

@@ -4,10 +4,11 @@ from keras_gpuwatch import summary
 from keras_gpuwatch.records import Run
 
 # Seconds for a step that computes nothing: fixed, for each weight tensor, for each recurrent time step.
+# On torch, a time step outside the fused LSTM path is a loop in Python, and costs this much.
 _OVERHEAD_S = {
     "tensorflow": (0.0009, 0.00005, 0.0001),
     "jax": (0.0003, 0.00002, 0.00003),
-    "torch": (0.0012, 0.00025, 0.0004),
+    "torch": (0.0012, 0.00025, 0.0015),
 }
 # Operations, activations and weight updates a second. The CPU's are for one core. The GPU's are about
 # half of a T4's peak, so that a step is rarely called overhead when it is arithmetic.
