@@ -1,5 +1,7 @@
 """Input wait and its advice, on every kind of input. benchmarks/input_wait.py measures accuracy."""
 
+import gc
+
 import numpy as np
 import pytest
 import workloads as w
@@ -12,6 +14,7 @@ WORKERS = "model.fit(..., workers=" if w.KERAS_2 else "super().__init__(workers=
 
 
 def starved(x, model=None, **arguments):
+    gc.collect()  # or an earlier test's pipeline may be torn down inside one of this one's fetches
     watch = InputBottleneckCallback()
     result = fit(model or w.dense(), watch, x=x, **arguments)
     assert result.warned == ["input-bound"], str(watch.report)

@@ -41,7 +41,7 @@ def test_tiny_convlstms(on_fake_gpu, nvml, capsys):
     model, arguments = w.conv_lstm(rows=360, shape=(40, 5, 1, 10, 1))
     watch = GPUWatch()
     assert fit(model, watch, **arguments).warned == ["small-batch"], str(watch.report)
-    assert "a CPU may be as fast" in finding(watch, "small-batch").message
+    assert "batch_size=32" in finding(watch, "small-batch").advice
     assert "weights on GPU 0 (Fake GPU)" in capsys.readouterr().out
 
 
