@@ -1,6 +1,6 @@
 """The training thread's ledger: every second between two events goes to exactly one phase."""
 
-from array import array
+import struct
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import fields
@@ -19,6 +19,7 @@ SHORTEST_WAIT_S = 0.0006
 _SHORTEST_COMPILATION_S = 0.01
 
 _COLUMNS = ("epoch", "batch", "end_s", "seconds", "wait_s", "batches", "samples", "compiled")
+_ROW = struct.Struct(f"{len(_COLUMNS)}d")
 _MOST_ROWS = 50_000  # 3 MB
 
 
@@ -40,7 +41,7 @@ class Timer:
         self._callbacks: defaultdict[str, float] = defaultdict(float)
         self._epoch_callbacks: defaultdict[str, float] = defaultdict(float)
         self._step_callbacks: defaultdict[str, float] = defaultdict(float)
-        self._rows = array("d")
+        self._rows = bytearray()
         # Since the last booking:
         self._wait = self._fetch = self._charged = self._samples = 0.0
         self._batches = 0
@@ -89,32 +90,31 @@ class Timer:
 
     def end_step(self, expected_batches: int) -> bool:
         """Returns whether the step was steady: neither the first, nor one that compiled."""
+        # The step has just emptied the CPU's caches, so each call made here costs a microsecond.
         now, sums = self.clock(), self.sums
-        self.step_start = self.booked_until
-        seconds, wait = now - self.step_start, min(self._wait, now - self.step_start - self._charged)
-        busy = seconds - wait - self._charged
+        start = self.step_start = self.booked_until
+        busy = seconds = now - start
+        wait = self._wait
+        if wait or self._charged:
+            wait = min(wait, seconds - self._charged)
+            busy -= wait + self._charged
         batches = self._batches or expected_batches
         samples = self._samples or batches * (self.batch_size or 0)
         suspect = busy > _SHORTEST_COMPILATION_S or not self.steps
         compiled = (suspect and self._has_compiled(self._data)) or not self.steps
         if compiled:
-            backlog = min(busy, self.device.backlog_after(self.step_start)) if self._steady else 0.0
-            sums["step"] += backlog
-            sums["recompile" if self.steps else "warm_up"] += busy - backlog
-            sums["compilations"] += 1
-            self.first_step_s = self.first_step_s or seconds
-            sums["cold_wait"] += wait
+            self._book_compilation(seconds, busy, wait)
         else:
             sums["step"] += busy
-            sums["wait"] += wait
             sums["fetch"] += self._fetch
-            sums["batch_callbacks"] += self._charged
             sums["batches"] += batches
             sums["samples"] += samples
-            if not self._batch:
-                sums["first_batch_wait"] += wait
-        self._rows.extend((self._epoch, self._batch, now, seconds, wait, batches, samples, compiled))
-        if len(self._rows) > _MOST_ROWS * len(_COLUMNS):
+            if wait or self._charged:
+                sums["wait"] += wait
+                sums["batch_callbacks"] += self._charged
+                sums["first_batch_wait"] += 0 if self._batch else wait
+        self._rows += _ROW.pack(self._epoch, self._batch, now, seconds, wait, batches, samples, compiled)
+        if len(self._rows) > _MOST_ROWS * _ROW.size:
             self._thin_rows()
         self.steps += 1
         self._batch += batches
@@ -173,9 +173,17 @@ class Timer:
         )
 
     def table(self, most_rows: int | None = None) -> Table:
-        rows, width = self._rows[:], len(_COLUMNS)
-        stride = width * max(1, -(-len(rows) // width // (most_rows or _MOST_ROWS)))
-        return {name: list(rows[column::stride]) for column, name in enumerate(_COLUMNS)}
+        rows = self._unpacked_rows()
+        stride = max(1, -(-len(rows) // (most_rows or _MOST_ROWS)))
+        return dict(zip(_COLUMNS, rows[::stride].T.tolist(), strict=True))
+
+    def _book_compilation(self, seconds: float, busy: float, wait: float) -> None:
+        backlog = min(busy, self.device.backlog_after(self.step_start)) if self._steady else 0.0
+        self.sums["step"] += backlog
+        self.sums["recompile" if self.steps else "warm_up"] += busy - backlog
+        self.sums["compilations"] += 1
+        self.sums["cold_wait"] += wait
+        self.first_step_s = self.first_step_s or seconds
 
     def _book(self, phase: str | None, until: float) -> float:
         """Give a phase the time since the last booking, less the callbacks'. None is the remainder."""
@@ -194,8 +202,12 @@ class Timer:
 
     def _thin_rows(self) -> None:
         """As `summary.thinned` does, but on the packed rows."""
-        rows = np.array(self._rows).reshape(-1, len(_COLUMNS))
+        rows = self._unpacked_rows()
         older, latest = np.split(rows, [len(rows) * 7 // 10])
         ends = older[:, _COLUMNS.index("end_s")]
         _, firsts = np.unique(ends // (ends[-1] / (_MOST_ROWS // 3)), return_index=True)
-        self._rows = array("d", np.concatenate([older[firsts], latest]).tobytes())
+        self._rows = bytearray(np.concatenate([older[firsts], latest]).tobytes())
+
+    def _unpacked_rows(self) -> Any:
+        """Of a copy: a view held by another thread would keep the training thread from appending."""
+        return np.frombuffer(self._rows[:]).reshape(-1, len(_COLUMNS))
