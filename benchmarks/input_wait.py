@@ -3,14 +3,14 @@
 import sys
 import warnings
 from pathlib import Path
-from statistics import median
+from statistics import median, stdev
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import workloads as w
 
 from keras_gpuwatch import InputBottleneckCallback
 
-BATCH, STEPS, ROUNDS = 1024, 32, 5
+BATCH, STEPS, ROUNDS = 512, 32, 21
 INPUTS = {
     "generator": lambda delay: w.generator(BATCH, delay),
     "PyDataset": lambda delay: w.Batches(STEPS, BATCH, delay),
@@ -27,7 +27,7 @@ def timed(model, data):
 
 warnings.simplefilter("ignore")
 errors = []
-print(f"{w.BACKEND:<12} per execution  load/step  true %  measured %")
+print(f"{w.BACKEND:<12} per execution  load/step      true %  measured %")
 for per_execution, names in ((1, INPUTS), (8, ["generator"])):
     model = w.busy(steps_per_execution=per_execution)
     for name in names:
@@ -38,10 +38,15 @@ for per_execution, names in ((1, INPUTS), (8, ["generator"])):
                 (timed(model, INPUTS[name](0)), timed(model, INPUTS[name](load * step_s)))
                 for _ in range(ROUNDS)
             ]
-            true = max(0, median(100 * (1 - free[0] / slow[0]) for free, slow in pairs))
+            vanished = [100 * (1 - free[0] / slow[0]) for free, slow in pairs]
+            true = max(0, median(vanished))
+            noise = 1.25 * stdev(vanished) / ROUNDS**0.5  # The standard error of a median.
             measured = median(slow[1] for _, slow in pairs)
             errors.append(abs(true - measured))
-            print(f"{name:<12}{per_execution:>14}{load:>11}{true:>8.0f}{measured:>12.0f}", flush=True)
+            print(
+                f"{name:<12}{per_execution:>14}{load:>11}{true:>7.0f} ±{noise:>3.0f}{measured:>12.0f}",
+                flush=True,
+            )
 print(
     f"within 5 points: {sum(error <= 5 for error in errors)} of {len(errors)}; median "
     f"{median(errors):.1f}, worst {max(errors):.1f}"
