@@ -199,7 +199,7 @@ def held_mb(root):
         each = waiting.pop()
         ours = type(each).__module__.startswith("keras_gpuwatch")
         if id(each) not in seen and (
-            ours or isinstance(each, (dict, list, tuple, deque, array, str, int, float))
+            ours or isinstance(each, (dict, list, tuple, deque, array, bytearray, str, int, float))
         ):
             seen.add(id(each))
             size += sys.getsizeof(each)
