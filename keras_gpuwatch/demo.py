@@ -35,8 +35,14 @@ def _model(**compiling: Any) -> Any:
     return model
 
 
+def _epoch_seconds(timing: InputBottleneckCallback) -> float:
+    """The last epoch by the clock, as findings estimate it. `samples_per_sec` omits the pause before it."""
+    last = timing.report.epochs.iloc[-1]
+    return float(last["end_s"] - last["start_s"])
+
+
 def _watched(code: str, first: bool, **fitting: Any) -> tuple[Finding | None, float]:
-    """Shows what a user would see, and returns the finding and the samples a second."""
+    """Shows what a user would see, and returns the finding and the seconds of an epoch."""
     timing = InputBottleneckCallback()
     callbacks = [GPUPlacementCallback(), UtilizationCallback(), timing] if first else [timing]
     with warnings.catch_warnings(record=True) as caught:
@@ -46,36 +52,42 @@ def _watched(code: str, first: bool, **fitting: Any) -> tuple[Finding | None, fl
         if warning.category is GPUWatchWarning:
             show(f"\nGPUWatchWarning: {warning.message}")
     show(f"\n{pd.DataFrame(history).round(2).to_string()}\n")
-    return next((each for each in timing.findings if each.code == code), None), history["samples_per_sec"][-1]
+    return next((each for each in timing.findings if each.code == code), None), _epoch_seconds(timing)
 
 
 def _try(change: str, before: float, model: Any, **fitting: Any) -> None:
     timing = InputBottleneckCallback(ignore=["small-batch", "input-bound"])
-    after = model.fit(**fitting, epochs=2, verbose=0, callbacks=[timing]).history["samples_per_sec"][-1]
+    model.fit(**fitting, epochs=2, verbose=0, callbacks=[timing])
+    after = _epoch_seconds(timing)
     show(
         f"With {change}: "
-        f"from {before:,.0f} to {after:,.0f} samples/s, a measured speed-up of {after / before:.1f}x."
+        f"from {before:.3f} to {after:.3f} s an epoch, a measured speed-up of {before / after:.1f}x."
     )
 
 
 def main() -> int:
     show("1. A small model with batch_size=1\n")
-    small, speed = _watched("small-batch", True, x=_X, y=_Y, batch_size=1)
+    small, before = _watched("small-batch", True, x=_X, y=_Y, batch_size=1)
     if small:
         batch, steps = (small.evidence[f"suggested_{name}"] for name in ("batch_size", "steps_per_execution"))
-        _try(f"batch_size={batch}", speed, _model(), x=_X, y=_Y, batch_size=batch)
+        _try(f"batch_size={batch}", before, _model(), x=_X, y=_Y, batch_size=batch)
         _try(
-            f"steps_per_execution={steps}", speed, _model(steps_per_execution=steps), x=_X, y=_Y, batch_size=1
+            f"steps_per_execution={steps}",
+            before,
+            _model(steps_per_execution=steps),
+            x=_X,
+            y=_Y,
+            batch_size=1,
         )
     show(
         "\n2. "
         f"The same model, on a loader that sleeps {1000 * _READ_S:.0f} ms a batch to stand for a slow disk"
     )
-    starved, speed = _watched("input-bound", False, x=SlowFiles())
+    starved, before = _watched("input-bound", False, x=SlowFiles())
     if starved and (workers := starved.evidence["suggested_workers"]):
         settings = {"workers": workers, "max_queue_size": max(10, 2 * workers)}
         fitting = {"x": SlowFiles(), **settings} if _KERAS_2 else {"x": SlowFiles(**settings)}
-        _try(f"workers={workers}", speed, _model(), **fitting)
+        _try(f"workers={workers}", before, _model(), **fitting)
     if not (small and starved):
         show("A warning that the demo expects did not come. Is the machine busy with other work?")
     return 0 if small and starved else 1

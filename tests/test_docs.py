@@ -1,6 +1,7 @@
 """The manual's examples run, and it covers every code."""
 
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -43,3 +44,19 @@ def test_the_demo_shows_both_warnings_and_three_speed_ups(capsys):
     assert (
         "small-batch:" in output and "input-bound:" in output and output.count("a measured speed-up of") == 3
     )
+
+
+def test_the_demo_counts_the_pause_between_epochs(capsys):
+    from keras_gpuwatch import demo
+
+    class Reshuffled(demo.SlowFiles):
+        def __len__(self):
+            return 2
+
+        def on_epoch_end(self):
+            time.sleep(0.5)
+
+    demo._try("nothing", 1.0, demo._model(), x=Reshuffled())
+    after, gain = re.search(r"to (\S+) s an epoch, .* of (\S+)x", capsys.readouterr().out).groups()
+    assert float(after) >= 0.5
+    assert float(gain) == pytest.approx(1 / float(after), abs=0.06)
