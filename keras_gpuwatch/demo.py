@@ -16,6 +16,7 @@ from keras_gpuwatch.records import Finding
 _RANDOM = np.random.default_rng(0)
 _X, _Y = _RANDOM.normal(size=(768, 101)).astype("float32"), _RANDOM.integers(3, size=768)
 _READ_S = 0.04
+_EPOCHS = 3  # the last is timed, and Keras 3.3 on JAX still compiles in the second
 _KERAS_2 = keras.__version__.startswith("2.")
 
 
@@ -47,7 +48,7 @@ def _watched(code: str, first: bool, **fitting: Any) -> tuple[Finding | None, fl
     callbacks = [GPUPlacementCallback(), UtilizationCallback(), timing] if first else [timing]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", GPUWatchWarning)
-        history = _model().fit(**fitting, epochs=2, verbose=0, callbacks=callbacks).history
+        history = _model().fit(**fitting, epochs=_EPOCHS, verbose=0, callbacks=callbacks).history
     for warning in caught:
         if warning.category is GPUWatchWarning:
             show(f"\nGPUWatchWarning: {warning.message}")
@@ -57,7 +58,7 @@ def _watched(code: str, first: bool, **fitting: Any) -> tuple[Finding | None, fl
 
 def _try(change: str, before: float, model: Any, **fitting: Any) -> None:
     timing = InputBottleneckCallback(ignore=["small-batch", "input-bound"])
-    model.fit(**fitting, epochs=2, verbose=0, callbacks=[timing])
+    model.fit(**fitting, epochs=_EPOCHS, verbose=0, callbacks=[timing])
     after = _epoch_seconds(timing)
     show(
         f"With {change}: "
