@@ -38,7 +38,8 @@ class TfFetch:
         self._restore: Callable[[], None] | None = None
         self._real: Any = None
         self._credit = float(_FIRST_CREDIT)
-        self._began = self._typical_s = 0.0
+        self._began: float | None = None
+        self._typical_s = 0.0
 
     def begin_step(self, first: bool, last: bool) -> None:
         """Call after all callbacks have begun the batch, so that only `fit` meets the wrapper."""
@@ -69,7 +70,9 @@ class TfFetch:
 
     def _earn_credit(self, first: bool) -> None:
         now = self._timer.clock()
-        seconds, self._began = 0.0 if first else now - self._began, now
+        # The fit's first step compiled, and the next has none to be compared with: neither is unusual.
+        seconds, self._began = 0.0 if first or self._began is None else now - self._began, now
+        self._typical_s = self._typical_s or seconds
         # An unusually long step may have been a wait that no sample met, so it buys a closer look.
         excess = max(0.0, seconds - 3 * self._typical_s - 0.005)
         self._typical_s += (seconds - self._typical_s) / 20

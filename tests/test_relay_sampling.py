@@ -1,0 +1,33 @@
+"""Which steps pay for TensorFlow's relay, on a fake clock."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from keras_gpuwatch.measure.tf_fetch import TfFetch
+
+pytestmark = pytest.mark.once
+
+
+def relayed(step_seconds, compile_seconds=5.0):
+    """Whether each step after the fit's first is relayed."""
+    now, chosen = compile_seconds, []
+    model = SimpleNamespace(train_function=None)
+    fetch = TfFetch(model, SimpleNamespace(clock=lambda: now), copies=1)
+    fetch._in_graph = True
+    for seconds in step_seconds:
+        model.train_function = None
+        fetch.begin_step(first=False, last=False)
+        chosen.append(model.train_function is not None)
+        now += seconds
+    return chosen
+
+
+@pytest.mark.parametrize(("seconds", "share"), [(0.001, 1 / 31), (0.01, 0.1), (0.04, 0.4)])
+def test_warm_up_does_not_buy_relayed_steps(seconds, share):
+    assert sum(relayed([seconds] * 500)) == pytest.approx(20 + 500 * share, abs=2)
+
+
+def test_an_unusually_long_step_buys_a_closer_look():
+    chosen = relayed([0.001] * 200 + [0.1] + [0.001] * 100)
+    assert sum(chosen[100:200]) <= 4 and all(chosen[201:])
